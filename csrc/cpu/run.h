@@ -1,0 +1,26 @@
+// The CPU back end as the binding sees it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/params.h"
+
+namespace rope::cpu {
+
+extern const bool kThreaded;  // built with OpenMP
+
+// Those that this processor can run, fastest first. The first is used unless another is selected.
+std::vector<std::string> instruction_sets();
+void select_instruction_set(const std::string& name);
+
+// How many threads the call has enough work for.
+int64_t useful_threads(const Params& params);
+
+// Asks for huge pages under a large output that is about to be written for the first time. Page
+// faults otherwise cost several times what the kernel does.
+void advise_fresh_output(void* data, int64_t bytes);
+
+void rope(const Params& params, int threads);
+
+}  // namespace rope::cpu

@@ -1,0 +1,18 @@
+// Stands in for launch.cu in a build with no GPU compiler. No tensor has its device type.
+#include <stdexcept>
+
+#include "gpu/launch.h"
+
+namespace rope::gpu {
+
+constexpr const char* kProblem = "fused_rope was built without GPU kernels";
+
+const char* const kPlatform = nullptr;
+const char* const kArchitectures = "";
+const int kDeviceType = -1;
+
+int current_device() { return -1; }
+Device probe() { return {kProblem, 0}; }
+void rope(const Params&, const Device&, void*) { throw std::runtime_error(kProblem); }
+
+}  // namespace rope::gpu

@@ -1,0 +1,131 @@
+// The coefficients of one thread's pairs. The source and the tables' dtype are branches that all
+// threads take alike, once, which keeps the number of kernels small.
+#pragma once
+
+#include "core/positions.h"
+#include "gpu/chunk.h"
+
+namespace rope::gpu {
+
+template <class R, int W>
+struct Rotation {
+  Coefficients<R> coefficients[W];
+
+  ROPE_DEVICE void apply(Pairs<R, W>& x) const {
+#pragma unroll
+    for (int i = 0; i < W; ++i) rotate(x.a[i], x.b[i], coefficients[i]);
+  }
+};
+
+// Reads N values of a row, from column `first` on.
+template <int N, class E, class R>
+ROPE_DEVICE void read_run(const E* row, int64_t stride, bool in_vectors, int first, R* values) {
+  if (N > 1 && in_vectors) {
+    Packet<E, N> packet;
+    packet.load(row + first);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = R(packet[i]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      Packet<E, 1> element;
+      element.load(row + (first + i) * stride);
+      values[i] = R(element[0]);
+    }
+  }
+}
+
+template <class R, int W, class E>
+ROPE_DEVICE Pairs<R, W> read_table(const Params& p, const Plan& plan, const Chunk<W>& chunk,
+                                   const E* row, int64_t stride) {
+  const Angles& angles = p.angles;
+  const bool in_vectors = plan.vector_tables;
+  R values[2 * W];
+  if (W > 1 && !angles.per_channel && p.adjacent_in && p.adjacent_out) {
+    constexpr int kRun = (W + 1) / 2;
+    read_run<kRun>(row, stride, in_vectors, chunk.runs[0], values);
+    read_run<kRun>(row, stride, in_vectors, chunk.runs[1], values + kRun);
+  } else {
+    const bool adjacent = angles.per_channel && angles.adjacent;
+    read_run<W>(row, stride, in_vectors, chunk.channel(0, adjacent, p.pairs), values);
+    if (angles.per_channel) {
+      read_run<W>(row, stride, in_vectors, chunk.channel(1, adjacent, p.pairs), values + W);
+      return Pairs<R, W>::of(values, adjacent);
+    }
+  }
+  Pairs<R, W> pairs;
+#pragma unroll
+  for (int i = 0; i < W; ++i) pairs.a[i] = pairs.b[i] = values[i];
+  return pairs;
+}
+
+template <class R, int W>
+ROPE_DEVICE void look_up(const Params& p, const Plan& plan, const Rows& rows, const Chunk<W>& chunk,
+                         Pairs<R, W>& cos, Pairs<R, W>& sin) {
+  const int64_t row = table_row(p, rows.batch, rows.token);
+  if (row < 0) {
+#pragma unroll
+    for (int i = 0; i < W; ++i) cos.a[i] = cos.b[i] = sin.a[i] = sin.b[i] = quiet_nan();
+    return;
+  }
+  const auto read = [&](auto element, const Table& table) __attribute__((always_inline)) {
+    const auto* data = static_cast<const decltype(element)*>(table.data);
+    return read_table<R>(p, plan, chunk, data + table.strides.row(rows.batch, row, rows.head),
+                         table.strides.channel);
+  };
+  with_dtype(p.angles.dtype, [&](auto element) __attribute__((always_inline)) {
+    cos = read(element, p.angles.cos);
+    sin = read(element, p.angles.sin);
+  });
+}
+
+template <class R, int W>
+ROPE_DEVICE void compute(const Params& p, const Rows& rows, const Chunk<W>& chunk, Pairs<R, W>& cos,
+                         Pairs<R, W>& sin) {
+  static_assert(W <= Series::kLeading);
+  constexpr int kRun = (W + 1) / 2;
+  const Positions& positions = p.positions;
+  const Series& series = p.angles.series;
+  const bool geometric = p.angles.source == Source::kBase;
+  const double position = double(position_of(positions, rows.batch, rows.token));
+  double multiple = position;  // of the frequency at hand
+#pragma unroll
+  for (int i = 0; i < W; ++i) {
+    const int pair = chunk.pair(i);
+    if (geometric && i % kRun == 0) {
+      // One exp2 for a run, which the host's leading frequencies then continue.
+      const double ratio = exp2(pair * series.log2_step);
+      multiple = fma(position, ratio, position * ratio * (pair * series.correction));
+    } else if (positions.pair_axes.data) {
+      multiple = double(position_of(positions, rows.batch, rows.token, pair));
+    }
+    const double frequency = geometric ? series.leading[i % kRun] : inv_freq_turns(p.angles, pair);
+    const double fraction = fma(multiple, frequency, -rint(multiple * frequency));
+    sin_cos_of_turns(R(fraction), sin.a[i], cos.a[i]);
+    cos.b[i] = cos.a[i];
+    sin.b[i] = sin.a[i];
+  }
+}
+
+// For a rotated chunk of a token that is not padding. NaN where the position has no row.
+template <class R, int W>
+ROPE_DEVICE Rotation<R, W> rotation_of(const Params& p, const Plan& plan, const Rows& rows,
+                                       const Chunk<W>& chunk) {
+  const Angles& angles = p.angles;
+  Pairs<R, W> cos, sin;
+  if (angles.computed()) {
+    compute(p, rows, chunk, cos, sin);
+  } else {
+    look_up(p, plan, rows, chunk, cos, sin);
+  }
+  Rotation<R, W> rotation;
+#pragma unroll
+  for (int i = 0; i < W; ++i) {
+    rotation.coefficients[i] =
+        adjust<R>({cos.a[i], cos.b[i], sin.a[i], sin.b[i]}, R(angles.cos_scale),
+                  R(angles.sin_scale), angles.transpose);
+  }
+  return rotation;
+}
+
+}  // namespace rope::gpu

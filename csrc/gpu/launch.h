@@ -1,0 +1,27 @@
+// The GPU back end as the binding sees it. launch.cu provides it, or absent.cpp with no compiler.
+#pragma once
+
+#include "core/params.h"
+
+namespace rope::gpu {
+
+extern const char* const kPlatform;       // "cuda", "hip", or null when no GPU code was built
+extern const char* const kArchitectures;  // as the build named them
+extern const int kDeviceType;             // DLPack's number for the devices that it runs on
+
+// The calling thread's current device, or -1 when the runtime cannot tell.
+int current_device();
+
+struct Device {
+  const char* problem;  // why the kernels cannot run on it, or null
+  int multiprocessors;
+};
+
+// Examines the current device.
+Device probe();
+
+// Queues the kernel on a stream of the current device, with no allocation, copy or
+// synchronisation, so CUDA graphs can capture it. Throws std::runtime_error if the launch fails.
+void rope(const Params& params, const Device& device, void* stream);
+
+}  // namespace rope::gpu

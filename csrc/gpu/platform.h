@@ -1,0 +1,84 @@
+// The differences between CUDA and HIP. The rest of this folder is written in CUDA's words.
+#pragma once
+
+#ifdef __HIPCC__
+#include <hip/hip_runtime.h>
+#else
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#endif
+
+#include "core/numbers.h"
+
+#define ROPE_DEVICE __device__ inline __attribute__((always_inline))
+
+#ifdef __HIPCC__
+#define ROPE_GPU_PLATFORM "hip"
+#define ROPE_GPU_DEVICE_TYPE kDLROCM
+#define ROPE_GRID_CONSTANT
+#define cudaDevAttrMultiProcessorCount hipDeviceAttributeMultiprocessorCount
+#define cudaDeviceGetAttribute hipDeviceGetAttribute
+#define cudaError_t hipError_t
+#define cudaFuncAttributes hipFuncAttributes
+#define cudaFuncGetAttributes hipFuncGetAttributes
+#define cudaGetDevice hipGetDevice
+#define cudaGetErrorString hipGetErrorString
+#define cudaGetLastError hipGetLastError
+#define cudaLaunchKernel(kernel, ...) \
+  hipLaunchKernel(reinterpret_cast<const void*>(kernel), __VA_ARGS__)
+#define cudaStream_t hipStream_t
+#define cudaSuccess hipSuccess
+#elif defined(__CUDACC__)
+#define ROPE_GPU_PLATFORM "cuda"
+#define ROPE_GPU_DEVICE_TYPE kDLCUDA
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700
+#define ROPE_GRID_CONSTANT __grid_constant__
+#else
+#define ROPE_GRID_CONSTANT
+#endif
+#endif
+
+// The test suite's emulator defines this to see the kernels' loads and stores.
+#ifndef ROPE_OBSERVE_ACCESS
+#define ROPE_OBSERVE_ACCESS(address, bytes, is_store)
+#endif
+
+namespace rope::gpu {
+
+#ifdef __HIPCC__
+
+ROPE_DEVICE float half_to_float(uint16_t bits) { return float(bit_cast<_Float16>(bits)); }
+
+ROPE_DEVICE uint32_t round_two(Half, float low, float high) {
+  return bit_cast<uint16_t>(_Float16(low)) | uint32_t{bit_cast<uint16_t>(_Float16(high))} << 16;
+}
+
+// ROCm 5 has no usable bfloat16 type.
+ROPE_DEVICE uint32_t round_two(BFloat16, float low, float high) {
+  return narrow<BFloat16>(low).bits | uint32_t{narrow<BFloat16>(high).bits} << 16;
+}
+
+#else
+
+ROPE_DEVICE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+
+ROPE_DEVICE uint32_t round_two(Half, float low, float high) {
+  return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+}
+
+ROPE_DEVICE uint32_t round_two(BFloat16, float low, float high) {
+  return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+}
+
+#endif
+
+ROPE_DEVICE void sin_cos_of_turns(float turns, float& sin, float& cos) {
+  sincospif(2 * turns, &sin, &cos);
+}
+
+ROPE_DEVICE void sin_cos_of_turns(double turns, double& sin, double& cos) {
+  sincospi(2 * turns, &sin, &cos);
+}
+
+}  // namespace rope::gpu

@@ -1,0 +1,72 @@
+// Runs checked work on the device that its tensors are on.
+#pragma once
+
+#include <map>
+
+#include "cpu/run.h"
+#include "gpu/launch.h"
+#include "python/torch.h"
+
+namespace rope::python {
+
+inline bool is_gpu(DLDevice device) { return device.device_type == gpu::kDeviceType; }
+
+// Makes a GPU current, if it is not, through torch's guard. Switching back by hand could create a
+// context on a GPU that the program never meant to use.
+class CurrentGpu {
+ public:
+  explicit CurrentGpu(int index) {
+    if (gpu::current_device() == index) return;
+    guard_ = torch.module.attr("cuda").attr("device")(index);
+    guard_.attr("__enter__")();
+  }
+
+  ~CurrentGpu() {
+    if (!guard_) return;
+    PyObject* result =
+        PyObject_CallMethod(guard_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None);
+    if (!result) PyErr_WriteUnraisable(guard_.ptr());
+    Py_XDECREF(result);
+  }
+
+ private:
+  py::object guard_;
+};
+
+// Each GPU is probed once. The GIL guards the record.
+inline const gpu::Device& probed(int index) {
+  static std::map<int, gpu::Device> devices;
+  if (const auto found = devices.find(index); found != devices.end()) return found->second;
+  const CurrentGpu current(index);
+  return devices.emplace(index, gpu::probe()).first->second;
+}
+
+inline void require_kernels(DLDevice device) {
+  if (is_gpu(device)) {
+    const char* problem = probed(device.device_id).problem;
+    require(!problem, problem);
+  } else {
+    require(device.device_type == kDLCPU, "there are no kernels for this device");
+  }
+}
+
+// Calls on_cpu(threads) or on_gpu(device, stream).
+template <class OnCpu, class OnGpu>
+void run_on(DLDevice device, const Params& params, OnCpu on_cpu, OnGpu on_gpu) {
+  if (is_gpu(device)) {
+    const CurrentGpu current(device.device_id);
+    void* stream = nullptr;
+    if (torch.exchange->current_work_stream(device.device_type, device.device_id, &stream) != 0) {
+      throw py::error_already_set();
+    }
+    on_gpu(probed(device.device_id), stream);
+  } else if (const int64_t useful = cpu::useful_threads(params); useful > 1) {
+    const int threads = int(std::min(useful, py::cast<int64_t>(torch.get_num_threads())));
+    const py::gil_scoped_release release;
+    on_cpu(threads);
+  } else {
+    on_cpu(1);
+  }
+}
+
+}  // namespace rope::python

@@ -1,0 +1,1 @@
+"""The build, shared by setup.py and the tests. It is not installed."""
