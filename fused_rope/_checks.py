@@ -1,0 +1,252 @@
+"""The rules for arguments, and the errors that say which one was broken.
+
+A valid eager call never comes here: the binding applies the same rules, and declines the rest.
+"""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _torch_private
+from ._options import LAYOUTS, Options, Tensors, batch_and_tokens, present
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INDICES = (torch.int32, torch.int64)
+_SMALL_INTEGERS = (torch.int8, torch.uint8, torch.int16)
+
+
+def check(xs: Tensors, o: Options, names: Sequence[str] = ("xs[0]", "xs[1]", "xs[2]")) -> Options:
+    """Checks types, shapes and devices, and returns the options with numbers as Python's own."""
+    if not isinstance(o.layout, str):
+        raise TypeError(f"layout is a {type(o.layout).__name__}; expected one of {LAYOUTS}")
+    if o.layout not in LAYOUTS:
+        raise ValueError(f"layout is {o.layout!r}; expected one of {LAYOUTS}")
+    x = _check_inputs(xs, o.layout, names)
+    for name in ("interleaved", "inverse", "deinterleave"):
+        check_flag(name, getattr(o, name))
+    if o.deinterleave and not o.interleaved:
+        raise ValueError("deinterleave is True with interleaved=False; expected adjacent pairs")
+    o = o._replace(
+        base=None if o.base is None else as_number("base", o.base),
+        offset=_as_offset(o.offset, x),
+        rotary_dim=None if o.rotary_dim is None else as_integer("rotary_dim", o.rotary_dim),
+        rotary_start=as_integer("rotary_start", o.rotary_start),
+        attention_factor=as_number("attention_factor", o.attention_factor),
+    )
+    pairs = _check_channels(o, x.shape[-1])
+    _check_angles(present(xs), o, pairs)
+    _check_positions(x, o, pairs)
+    return o
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected True or False")
+
+
+def as_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected an int")
+    if isinstance(value, torch.SymInt) or torch.compiler.is_dynamo_compiling():
+        return value  # type: ignore[return-value]  # a comparison would constrain it
+    if not -(2**63) <= value < 2**63:  # type: ignore[operator]
+        raise ValueError(f"{name} has {int(value).bit_length()} bits; expected it to fit int64")
+    return operator.index(value)
+
+
+def as_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymFloat)):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a float")
+    number = float(as_integer(name, value) if isinstance(value, int) else value)
+    if not -math.inf < number < math.inf:
+        raise ValueError(f"{name} is {number}; expected a finite number")
+    return number
+
+
+def check_tensor(
+    name: str, value: object, dtypes: Sequence[torch.dtype], device: torch.device | None
+) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor")
+    if value.is_nested or value.layout != torch.strided:
+        kind = "nested" if value.is_nested else value.layout
+        raise TypeError(f"{name} is a {kind} tensor; expected a dense one")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}; expected {' or '.join(map(str, dtypes))}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}; expected the first tensor's {device}")
+    if _torch_private.is_plain(value) and value.device.type in ("cpu", "cuda") and value.numel():
+        if value.untyped_storage().nbytes() == 0:
+            raise ValueError(f"{name} has had its storage freed; expected a tensor with memory")
+        if value.data_ptr() % value.element_size():
+            raise ValueError(f"{name} starts at an odd address; expected it aligned to its dtype")
+    return value
+
+
+def check_shape(name: str, tensor: Tensor, *allowed: Sequence[int]) -> None:
+    # With | and &, symbolic sizes are compared as a whole, which adds no guard for a valid call.
+    matches: Any = False
+    for shape in allowed:
+        if len(shape) == tensor.dim():
+            same: Any = True
+            for size, expected in zip(tensor.shape, shape, strict=True):
+                same = same & (size == expected)
+            matches = matches | same
+    if not matches:
+        expected_shapes = " or ".join(dict.fromkeys(str(list(shape)) for shape in allowed))
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected_shapes}")
+
+
+def _check_inputs(xs: Tensors, layout: str, names: Sequence[str]) -> Tensor:
+    if not 1 <= len(xs) <= 3:
+        raise TypeError(f"got {len(xs)} tensors to rotate; expected one to three")
+    first = check_tensor(names[0], xs[0], FLOATS, None)
+    heads = layout.index("h")
+    for i, value in enumerate(xs):
+        if value is None:
+            continue
+        x = check_tensor(names[i], value, (first.dtype,), first.device)
+        if x.dim() != len(layout):
+            raise ValueError(
+                f"{names[i]} has shape {list(x.shape)}; expected {len(layout)} axes for layout "
+                f"{layout!r}"
+            )
+        check_shape(names[i], x, [*first.shape[:heads], x.shape[heads], *first.shape[heads + 1 :]])
+    if _torch_private.is_plain(first) and first.shape[-1] >= 2**30:
+        raise ValueError(f"{names[0]} has head size {first.shape[-1]}; expected less than 2**30")
+    return first
+
+
+def _as_offset(offset: object, x: Tensor) -> int | Tensor:
+    if not isinstance(offset, Tensor):
+        return as_integer("offset", offset)
+    check_tensor("offset", offset, INDICES + _SMALL_INTEGERS, x.device)
+    return offset if offset.dtype in INDICES else offset.long()
+
+
+def _check_channels(o: Options, head_dim: int) -> int:
+    if not 0 <= o.rotary_start <= head_dim:
+        raise ValueError(
+            f"rotary_start is {o.rotary_start}; expected 0 to the head size {head_dim}"
+        )
+    rest, rotary_dim = head_dim - o.rotary_start, o.rotated_channels(head_dim)
+    if rotary_dim % 2 != 0 or not 0 <= rotary_dim <= rest:
+        raise ValueError(
+            f"rotary_dim is {rotary_dim}{' by default' if o.rotary_dim is None else ''}; expected "
+            f"an even number from 0 to {rest}, for head size {head_dim} and rotary_start "
+            f"{o.rotary_start}"
+        )
+    return rotary_dim // 2
+
+
+def _check_angles(xs: list[Tensor], o: Options, pairs: int) -> None:
+    if (o.cos is None) != (o.sin is None):
+        raise ValueError(f"{'cos' if o.cos is None else 'sin'} is None; expected both cos and sin")
+    sources = [name for name in ("cos", "inv_freq", "base") if getattr(o, name) is not None]
+    if len(sources) != 1:
+        raise ValueError(
+            f"the angles come from {' and '.join(sources) or 'nowhere'}; expected exactly one of "
+            "base, inv_freq, or cos and sin"
+        )
+    if o.base is not None:
+        if o.base <= 0:
+            raise ValueError(f"base is {o.base}; expected a positive number")
+    elif o.inv_freq is not None:
+        check_tensor("inv_freq", o.inv_freq, FLOATS[2:], xs[0].device)
+        check_shape("inv_freq", o.inv_freq, [pairs])
+    else:
+        _check_tables(xs, o, pairs)
+
+
+def _check_tables(xs: list[Tensor], o: Options, pairs: int) -> None:
+    cos = check_tensor("cos", o.cos, FLOATS, xs[0].device)
+    check_shape("sin", check_tensor("sin", o.sin, (cos.dtype,), cos.device), cos.shape)
+    if not 2 <= cos.dim() <= len(o.layout):
+        raise ValueError(f"cos has shape {list(cos.shape)}; expected 2 to {len(o.layout)} axes")
+    width = cos.shape[-1]
+    if not (width == pairs) | (width == 2 * pairs):
+        raise ValueError(
+            f"cos and sin are {width} wide; expected {pairs} (a value per pair) or {2 * pairs} (a "
+            "value per channel). To rotate only part of each head, give rotary_dim"
+        )
+    if cos.dim() == len(o.layout):
+        for x in xs:
+            sizes = zip(cos.shape[:-1], x.shape[:-1], strict=True)
+            if not all((size == 1) | (size == full) for size, full in sizes):
+                raise ValueError(
+                    f"cos has shape {list(cos.shape)}; expected it to broadcast against "
+                    f"{list(x.shape)} in layout {o.layout!r}"
+                )
+    elif cos.dim() == 3:
+        batch, tokens = batch_and_tokens(xs[0], o.layout)
+        check_shape("cos", cos, [batch, tokens, width], [1, tokens, width])
+
+
+def _check_positions(x: Tensor, o: Options, pairs: int) -> None:
+    batch, tokens = batch_and_tokens(x, o.layout)
+    if o.cos is not None and o.cos.dim() != 2:
+        given = [name for name in ("positions", "cu_seqlens") if getattr(o, name) is not None]
+        if given or isinstance(o.offset, Tensor) or o.offset != 0:
+            raise ValueError(
+                f"{given[0] if given else 'offset'} was given with tables of shape "
+                f"{list(o.cos.shape)}, which have a row for each token; expected tables [P, W]"
+            )
+    sequences = batch
+    if o.cu_seqlens is not None:
+        check_tensor("cu_seqlens", o.cu_seqlens, INDICES, x.device)
+        if o.layout != "thd":
+            raise ValueError(f"cu_seqlens was given with layout {o.layout!r}; expected 'thd'")
+        if o.positions is not None:
+            raise ValueError("cu_seqlens and positions were both given; expected one of them")
+        if o.cu_seqlens.dim() != 1 or o.cu_seqlens.shape[0] == 0:
+            raise ValueError(f"cu_seqlens has shape {list(o.cu_seqlens.shape)}; expected [N + 1]")
+        sequences = o.cu_seqlens.shape[0] - 1
+    if o.pair_axes is not None:
+        check_shape("pair_axes", check_tensor("pair_axes", o.pair_axes, INDICES, x.device), [pairs])
+        if o.inv_freq is None:
+            raise ValueError("multi-axis positions were given without inv_freq; expected it")
+        positions = check_tensor("positions", o.positions, INDICES, x.device)
+        axes = max(positions.shape[0], 1) if positions.dim() else 1
+        check_shape("positions", positions, [axes, batch, tokens], [axes, 1, tokens])
+    elif o.positions is not None:
+        check_tensor("positions", o.positions, INDICES, x.device)
+        batched = [] if o.layout == "thd" else [[1, tokens], [batch, tokens]]
+        check_shape("positions", o.positions, [tokens], *batched)
+    if isinstance(o.offset, Tensor):
+        check_shape("offset", o.offset, [], [sequences])
+
+
+def check_writable(xs: Tensors, o: Options) -> None:
+    """For in place. All tensors are checked before the first is written."""
+    if o.deinterleave:
+        raise ValueError("inplace is True with deinterleave; expected an out-of-place call")
+    for i, x in enumerate(xs):
+        if x is None:
+            continue
+        axes = zip(x.stride(), x.shape, strict=True)
+        if any(stride == 0 and size > 1 for stride, size in axes) and x.numel() > 0:
+            raise ValueError(
+                f"xs[{i}] is expanded, with strides {list(x.stride())}; inplace=True expects each "
+                "element to have its own memory"
+            )
+        if any(_same_view(x, other) for other in present(xs[:i])):
+            raise ValueError(
+                f"xs[{i}] repeats an earlier tensor; inplace=True expects disjoint ones"
+            )
+        if torch.compiler.is_dynamo_compiling():
+            continue  # tracing applies torch's own rules before anything runs
+        with_grad = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *o.angles()))
+        if obstacle := _torch_private.inplace_obstacle(x, with_grad):
+            raise RuntimeError(f"xs[{i}] is {obstacle}, which inplace=True cannot write to")
+
+
+def _same_view(a: Tensor, b: Tensor) -> bool:
+    if a is b:
+        return a.numel() > 0
+    plain = _torch_private.is_plain(a) and _torch_private.is_plain(b)
+    return plain and a.numel() > 0 and b.numel() > 0 and a.data_ptr() == b.data_ptr()

@@ -1,0 +1,118 @@
+"""Rotates DTensors shard by shard. Each rank takes its part of the angles and positions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _reference
+from ._autograd import Rotate
+from ._options import Options, Tensors, batch_and_tokens, in_places_of, present
+
+
+def _is_distributed(value: object) -> bool:
+    # Importing DTensor is slow, and some builds of torch cannot.
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def any_distributed(xs: Tensors, o: Options) -> bool:
+    return any(_is_distributed(value) for value in (*xs, *o))
+
+
+def localised(rotate: Rotate) -> Rotate:
+    """`rotate`, for checked DTensors."""
+
+    def rotate_shards(xs: Tensors, o: Options) -> Tensors:
+        from torch.distributed.tensor import DTensor
+
+        tensors: list[Any] = present(xs)
+        for i, x in enumerate(tensors):
+            _check_placements(f"xs[{i}]", x)
+        _reference.check_values(tensors[0], o)
+        first = tensors[0]
+        alike = all(
+            x.device_mesh == first.device_mesh and x.placements == first.placements for x in tensors
+        )
+        ys: list[Tensor] = []
+        for group in [tensors] if alike else [[x] for x in tensors]:
+            shards = rotate(tuple(x.to_local() for x in group), _local_options(group[0], o))
+            for x, y in zip(group, present(shards), strict=True):
+                strides = torch.empty_like(x).stride()
+                ys.append(
+                    DTensor.from_local(
+                        y, x.device_mesh, x.placements, shape=x.shape, stride=strides
+                    )
+                )
+        return in_places_of(xs, ys)
+
+    return rotate_shards
+
+
+def _check_placements(name: str, x: Any) -> None:
+    if not _is_distributed(x):
+        raise TypeError(f"{name} is a plain tensor beside a DTensor; expected a DTensor")
+    for placement in x.placements:
+        if placement.is_partial() or getattr(placement, "dim", None) in (-1, x.dim() - 1):
+            raise ValueError(
+                f"{name} has placements {x.placements}; expected it replicated, or sharded over "
+                "batch, heads or sequence but not over channels"
+            )
+
+
+def _local_options(x: Any, o: Options) -> Options:
+    layout = o.layout.replace("t", "s")
+    tokens = batch_and_tokens(x, o.layout)[1]
+
+    def local(tensor: Any, axes: str) -> Any:
+        return _local_part(tensor, axes, x, layout) if isinstance(tensor, Tensor) else tensor
+
+    table_axes = ""
+    if o.cos is not None and o.cos.dim() > 2:
+        table_axes = layout if o.cos.dim() == len(layout) else "bsd"
+    positions, cu_seqlens = o.positions, local(o.cu_seqlens, "")
+    offset = local(o.offset, "b" if cu_seqlens is None else "")
+    cut = any(layout[p.dim] == "s" for p in x.placements if not p.is_replicate())
+    if positions is not None:
+        positions = local(positions, "abs"[-positions.dim() :])
+    elif cut and not table_axes:
+        positions = local(torch.arange(tokens, device=x.device), "s")
+        if cu_seqlens is not None:
+            # Sequences are clipped to the shard, and one that began earlier gets an offset.
+            start = positions[:1].sum()
+            offset = offset + (start - cu_seqlens[:-1]).clamp(min=0)
+            cu_seqlens = (cu_seqlens - start).clamp(0, positions.shape[0])
+            positions = None
+    return o._replace(
+        cos=local(o.cos, table_axes),
+        sin=local(o.sin, table_axes),
+        inv_freq=local(o.inv_freq, ""),
+        pair_axes=local(o.pair_axes, ""),
+        positions=positions,
+        offset=offset,
+        cu_seqlens=cu_seqlens,
+    )
+
+
+def _local_part(tensor: Any, axes: str, x: Any, layout: str) -> Tensor:
+    """The part of `tensor`, whose axes are named by `axes`, that goes with this rank's `x`."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    mesh = x.device_mesh
+    placements: list[Any] = []
+    grad_placements: list[Any] = []
+    for placement in x.placements:
+        axis = -1 if placement.is_replicate() else axes[: tensor.dim()].find(layout[placement.dim])
+        if axis >= 0 and tensor.shape[axis] == x.shape[placement.dim]:
+            if type(placement) is not Shard:
+                raise ValueError(f"the placement {placement} is not supported here; expected Shard")
+            placements.append(Shard(axis))
+            grad_placements.append(Shard(axis))
+        else:
+            placements.append(Replicate())
+            grad_placements.append(Replicate() if placement.is_replicate() else Partial())
+    if not _is_distributed(tensor):
+        if not tensor.requires_grad and all(p.is_replicate() for p in placements):
+            return tensor  # type: ignore[no-any-return]
+        tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+    part: Tensor = tensor.redistribute(mesh, placements).to_local(grad_placements=grad_placements)
+    return part
