@@ -1,0 +1,83 @@
+import functools
+
+import hypothesis
+import pytest
+import torch
+
+from fused_rope import _native
+from tests import emulator, support
+
+INSTALLED = _native.kernels
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+# With no multiprocessors to fill, the smallest call is planned as the largest would be: heads in
+# groups, and more than one launch.
+EMULATORS = {
+    "emulated": {},
+    "emulated-full": {"multiprocessors": 0, "max_launch_threads": 1000},
+}
+CPUS = [f"cpu-{name}" for name in INSTALLED.instruction_sets()]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sanitize", action="store_true", help="use kernels built with ASan and UBSan"
+    )
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="torch finds no GPU"))
+
+
+@functools.cache
+def _backend(name, sanitized):
+    if name in EMULATORS:
+        gpu = emulator.Emulator(sanitized, **EMULATORS[name])
+        return support.Backend(name, "cpu", gpu.kernels, gpu)
+    if name == "cuda":
+        return support.Backend(name, "cuda", INSTALLED)
+    kernels = emulator.load(emulator.build(False, True))[0] if sanitized else INSTALLED
+    return support.Backend(name, "cpu", kernels)
+
+
+@pytest.fixture(params=[*CPUS, *EMULATORS, pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request, monkeypatch):
+    """Sends every call to one back end, with new tensors poisoned so that a missed write shows."""
+    chosen = _backend(request.param, request.config.getoption("--sanitize"))
+    monkeypatch.setattr(_native, "kernels", chosen.kernels)
+    monkeypatch.setattr(support, "backend", chosen)
+    if chosen.name in CPUS:
+        chosen.kernels.select_instruction_set(chosen.name.removeprefix("cpu-"))
+    # Otherwise the reference would stand in, and be compared with itself.
+    assert chosen.kernels.device_problem(torch.empty(1, device=chosen.device)) is None
+    with support.poisoned_outputs():
+        yield chosen
+    chosen.kernels.select_instruction_set(chosen.kernels.instruction_sets()[0])
+
+
+@pytest.fixture
+def new_emulator(request, monkeypatch):
+    """Makes an emulated GPU that nothing has probed yet, and sends every call to it."""
+
+    def make(**settings):
+        gpu = emulator.Emulator(request.config.getoption("--sanitize"), **settings)
+        monkeypatch.setattr(_native, "kernels", gpu.kernels)
+        return gpu
+
+    return make
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

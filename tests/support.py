@@ -1,0 +1,131 @@
+"""Random inputs on the back end under test, and comparison with the reference in float64."""
+
+import contextlib
+import dataclasses
+
+import torch
+
+from fused_rope import _checks, _native, _reference, _route
+from fused_rope._options import Options
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+LAYOUTS = ["bshd", "sbhd", "bhsd", "thd"]
+
+
+@dataclasses.dataclass
+class Backend:
+    name: str
+    device: str
+    kernels: object
+    emulator: object = None
+
+    @property
+    def is_gpu(self):
+        return not self.name.startswith("cpu")
+
+
+backend = Backend("cpu", "cpu", _native.kernels)  # the fixture of this name replaces it
+
+
+@contextlib.contextmanager
+def poisoned_outputs():
+    """In deterministic mode torch fills uninitialised memory with NaN."""
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(False, warn_only=False)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=torch.float64).to(backend.device, dtype)
+
+
+def tensor(values, dtype=None):
+    return torch.tensor(values, dtype=dtype, device=backend.device)
+
+
+def randint(low, high, *shape, dtype=torch.int64):
+    return torch.randint(low, high, shape).to(backend.device, dtype)
+
+
+def tables(*shape, dtype=torch.float32):
+    """cos and sin with no relation between any two values, so that no mix-up goes unseen."""
+    cos, sin = (torch.rand(2, *shape, dtype=torch.float64) * 2 - 1).to(backend.device, dtype)
+    return {"cos": cos.clone(), "sin": sin.clone()}
+
+
+def shape_in(layout, batch, tokens, heads, head_dim):
+    sizes = {"b": batch, "s": tokens, "t": tokens, "h": heads, "d": head_dim}
+    return [sizes[axis] for axis in layout]
+
+
+def scattered(x, order=None, gaps=None, offset=0, step=1):
+    """A copy of `x` in a larger buffer, with its axes stored in `order` and `gaps` after each."""
+    order = order or range(x.dim())
+    strides, extent = [0] * x.dim(), step
+    for axis in reversed(order):
+        strides[axis] = extent
+        extent = extent * max(x.shape[axis], 1) + (gaps[axis] if gaps else 0)
+    buffer = torch.full((offset + extent,), 77, dtype=x.dtype, device=x.device)
+    return buffer.as_strided(x.shape, strides, offset).copy_(x)
+
+
+def exactly(value):
+    """On the CPU, and in float64 if it is a float tensor."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.detach().to("cpu", torch.float64 if value.is_floating_point() else None)
+
+
+def expected(xs, **keywords):
+    xs = tuple(map(exactly, xs))
+    options = Options(**{name: exactly(value) for name, value in keywords.items()})
+    return _reference.rope(xs, _checks.check(xs, options))
+
+
+def assert_rounded_once(actual, exact, error):
+    """`actual` is `exact`, computed to within `error`, then rounded to nearest."""
+    assert actual.shape == exact.shape
+    info = torch.finfo(actual.dtype)
+    allowed = (exact.abs() + error).clamp(min=info.tiny) * info.eps / 2 + error
+    excess = (exactly(actual) - exact).abs() - allowed
+    assert (excess <= 0).all(), f"{(~(excess <= 0)).sum()} values are off, by up to {excess.max()}"
+
+
+def arithmetic_error(x, keywords):
+    """A bound for two products and a sum, with coefficients no larger than attention_factor."""
+    eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    coefficient_error = eps
+    if keywords.get("cos") is None:
+        # Positions in these tests are below 2,000, and frequencies at most 1.
+        coefficient_error = 3e-7 if x.dtype != torch.float64 else 4 * 2000 * eps
+    largest = exactly(x).abs().max() if x.numel() else 0
+    return 2 * largest * abs(keywords.get("attention_factor", 1)) * (coefficient_error + eps)
+
+
+def check_rope(xs, **keywords):
+    """Checks results, strides and gradients against the reference, and returns the results."""
+    before = [x.clone() for x in xs]
+    leaves = [x.detach().requires_grad_() for x in xs]
+    ys = _route.rope(tuple(leaves), Options(**keywords))
+    for x, y, exact in zip(xs, ys, expected(xs, **keywords), strict=True):
+        assert (y.dtype, y.stride()) == (x.dtype, torch.empty_like(x).stride())
+        assert_rounded_once(y, exact, arithmetic_error(x, keywords))
+
+    grads = [randn(*y.shape, dtype=y.dtype) for y in ys]
+    exact_leaves = tuple(exactly(x).requires_grad_() for x in xs)
+    options = Options(**{name: exactly(value) for name, value in keywords.items()})
+    exact_grads = torch.autograd.grad(
+        _reference.rope(exact_leaves, options), exact_leaves, [exactly(g) for g in grads]
+    )
+    for g, dx, exact in zip(
+        grads, torch.autograd.grad(ys, leaves, grads), exact_grads, strict=True
+    ):
+        assert_rounded_once(dx, exact, arithmetic_error(g, keywords))
+    assert all(map(torch.equal, xs, before))
+    return [y.detach() for y in ys]
+
+
+def bits(x):
+    return x.contiguous().view({2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])
