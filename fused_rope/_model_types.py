@@ -1,0 +1,260 @@
+"""What a config leaves unsaid because it follows from its `model_type`.
+
+Each row gives facts and the model types they hold for, and a type has the facts of all its rows.
+A type in any row is known: it pairs channels half-split unless a row says otherwise. A fact is the
+default of a config key, or one of these:
+
+    _interleaved          pairs are adjacent channels
+    _trailing             the rotated channels end the head
+    _width_multiple       the rotated channels are the most that this divides
+    _head_dim_from        keys of the width and its divisors, if not hidden size and heads
+    _required             keys whose defaults are too elaborate to assume
+    _per_layer            `rope_parameters` must hold a complete dict for each layer type
+    _default_parameters   entries of `rope_parameters` where it has none
+    _fixed_parameters     entries of `rope_parameters` whatever it says
+    _renamed              what a `rope_type` means for this model
+    _ignored              RoPE keys that restate others or do not affect the rotation
+    _refused              why the model's RoPE cannot be built
+
+tests/test_config_sweep.py checks all of this against transformers.
+"""
+
+from typing import Any
+
+Facts = dict[str, Any]
+
+
+def _mrope(section: list[int], *, interleaved: bool, **parameters: Any) -> Facts:
+    return {
+        "_default_parameters": {"mrope_section": section},
+        "_fixed_parameters": {"mrope_interleaved": interleaved, **parameters},
+    }
+
+
+def _axial(**parameters: Any) -> Facts:
+    return {"_renamed": {"default": "axial"}, "_fixed_parameters": parameters}
+
+
+_PLAIN = """
+    arcee aria_text blt_patcher chameleon cohere_asr_v2_encoder dbrx deepseek_ocr2_encoder
+    deepseek_ocr2_text diffllama doge dots1 esmc eurobert exaone4 exaone_moe falcon falcon_h1
+    gpt_neox_japanese gradium_phonon_tts granite granite4_vision_text granite_docling_text
+    granite_swa granitemoe granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_dense
+    hunyuan_v1_moe hyperclovax idefics jais2 jetmoe kyutai_speech_to_text lasr_encoder llama mimi
+    mimi_decoder mimi_encoder ministral mistral moshi nemotron3_diarization_audio olmo olmo2
+    olmo_hybrid olmoe pocket_tts pocket_tts_audio_tokenizer pocket_tts_audio_tokenizer_decoder
+    pocket_tts_audio_tokenizer_encoder qwen2 qwen2_moe qwen3_moe starcoder2 unlimited_ocr_text
+    voxtral_realtime_text
+"""
+
+_PAIRING: list[tuple[Facts, str]] = [
+    (
+        {"_interleaved": True},
+        """axk2 bailing_hybrid blt_global_transformer blt_local_decoder blt_local_encoder
+        blt_patcher codegen cohere cohere2 cohere2_moe deepseek_v2 deepseek_v32 deepseek_v4
+        dots3_note_text edgetam_video ergo ernie4_5 ernie4_5_moe ernie4_5_vl_moe_text glm glm4
+        glm4v_text glm_moe_dsa glm_ocr_text gptj helium hy_v4 hy_v4_vl_text inkling2_vision
+        llama4_text llama4_vision_model longcat_flash moonshine moonshine_streaming
+        openai_privacy_filter pe_audio_encoder pe_audio_video_encoder pe_video_encoder roformer
+        sam2_video sam3_tracker_video sam3_vit_model""",
+    ),
+    ({"rope_interleave": True}, "axk1 deepseek_v3 glm4_moe_lite mistral4 sarvam_mla youtu"),
+]
+
+_CHANNELS: list[tuple[Facts, str]] = [
+    (
+        {"head_dim": 64},
+        """gpt_oss liquid_codec_decoder liquid_codec_encoder muse_spark_text neomme neucodec
+        openai_privacy_filter param2moe sarvam_moe voxtral_realtime_encoder xcodec2""",
+    ),
+    ({"head_dim": 80}, "timesfm2_5"),
+    (
+        {"head_dim": 128},
+        """afmoe beam cohere2_moe cohere_asr_v2_decoder cosmos3_edge_text cwm dia_decoder
+        dia_encoder ernie4_5 flint glm glm4 helium higgs_audio_v2 hrm_text hy_v3 internlm3
+        iquestcoder kolibri1 kolibri1_1 laguna lara_mini lfm3 llama4_text mellum minicpm5_moe
+        minimax_m2 minimax_m3_vl_text ministral3 molmo2_text molmo3_text muse_glimmer_assistant
+        muse_glimmer_text paddleocr_vl_text pe_audio_encoder pe_audio_video_encoder pe_video_encoder
+        qwen2_5_omni_talker qwen3 qwen3_omni_moe_talker_code_predictor qwen3_vl_text seed_oss
+        solar_open step3p5 zaya""",
+    ),
+    ({"head_dim": 192, "partial_rotary_factor": 0.334}, "mimo_v2_flash"),
+    (
+        {"head_dim": 256},
+        """diffusion_gemma_text dory embedding_gemma2_text gemma gemma2 gemma3_text gemma3n_text
+        gemma4_text gemma4_unified_text qwen3_5_moe_text qwen3_5_text qwen3_next qwen4_exp_text
+        qwen4_moe_text qwen4_text t5_gemma_module t5gemma2_decoder t5gemma2_text vaultgemma""",
+    ),
+    (
+        {"global_head_dim": 512},
+        "diffusion_gemma_text embedding_gemma2_text gemma4_text gemma4_unified_text",
+    ),
+    ({"head_dim": 512, "_trailing": True, "_ignored": ["compress_rope_theta"]}, "deepseek_v4"),
+    # LLaVA's files keep only what differs from these.
+    ({"hidden_size": 4096, "num_attention_heads": 32}, "llama mistral"),
+    ({"_head_dim_from": ["embed_dim", "num_attention_heads"]}, "qwen2_vl_vision"),
+    ({"_head_dim_from": ["hidden_size", "decoder_num_attention_heads"]}, "moonshine"),
+    (
+        {
+            "_head_dim_from": [
+                "memory_attention_hidden_size",
+                "memory_attention_downsample_rate",
+                "memory_attention_num_attention_heads",
+            ],
+            "_ignored": [
+                "memory_attention_rope_dropout",
+                "memory_attention_rope_feat_sizes",
+                "memory_attention_rope_k_sizes",
+            ],
+        },
+        "edgetam_video sam2_video sam3_tracker_video",
+    ),
+    ({"rotary_dim": 64}, "codegen gptj"),
+    (
+        {"partial_rotary_factor": 0.25},
+        "gpt_neox qwen3_5_moe_text qwen3_5_text qwen3_next stablelm",
+    ),
+    (
+        {"partial_rotary_factor": 0.5},
+        """bamba dots3_note_audio_encoder fuyu glm glm4 glm4_moe glm4v_moe_text glmasr_encoder
+        nemotron nemotron3_5_transcribe_asr_audio nemotron3_5_transcribe_word_timestamp persimmon
+        phi recurrent_gemma""",
+    ),
+    ({"partial_rotary_factor": 0.9}, "moonshine"),
+    ({"_ignored": ["rotary_dim"]}, "minimax_m3_vl_text"),  # it goes by partial_rotary_factor
+    ({"_width_multiple": 6}, "minimax_m3_vl_vision"),
+    (
+        {"_required": ["qk_rope_head_dim"]},
+        """axk1 axk2 bailing_hybrid deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa
+        hy_v4 hy_v4_vl_text longcat_flash minicpm3 sarvam_mla youtu""",
+    ),
+    ({"_required": ["qk_rope_head_dim", "per_layer_config"]}, "dots3_note_text"),
+]
+
+_FREQUENCIES: list[tuple[Facts, str]] = [
+    ({"rope_theta": 1e2}, "dinov3_vit eomt_dinov3 sapiens2"),
+    ({"rope_theta": 1e3}, "nomic_bert"),
+    (
+        {"rope_theta": 2e4},
+        "jina_embeddings_v3 pe_audio_encoder pe_audio_video_encoder pe_video_encoder",
+    ),
+    ({"rope_theta": 2.5e4}, "fuyu"),
+    ({"rope_theta": 1e5}, "helium"),
+    ({"rope_theta": 1.5e5}, "gpt_oss openai_privacy_filter"),
+    ({"rope_theta": 1.6e5}, "gte"),
+    (
+        {"rope_theta": 5e5},
+        """bitnet blt_global_transformer blt_local_decoder blt_local_encoder cohere csm
+        csm_depth_decoder_model ernie4_5 ernie4_5_moe ernie4_5_vl_moe_text evolla exaone flex_olmo
+        llama4_text mllama_text_model muse_glimmer_assistant muse_spark_text olmo3 paddleocr_vl_text
+        param2moe qwen3_vl_moe_text qwen3_vl_text""",
+    ),
+    (
+        {"rope_theta": 1e6},
+        """cwm emu3_text_model lfm2 lfm2_moe lfm3_vl_vision minimax mixtral phimoe
+        qwen2_5_omni_talker qwen2_5_omni_text qwen2_5_vl_text qwen2_vl_text qwen3_omni_moe_text
+        solar_open""",
+    ),
+    ({"rope_theta": 2e6}, "smollm3"),
+    ({"rope_theta": 5e6}, "minicpm5_moe minimax_m2 minimax_m3_vl_text molmo3_text"),
+    ({"rope_theta": 6e6}, "bailing_hybrid"),
+    ({"rope_theta": 8e6}, "sarvam_moe"),
+    ({"rope_theta": 1e7}, "longcat_flash"),
+    ({"rope_theta": 11158840.0}, "hy_v3"),
+    ({"rope_theta": 1.2e7}, "apertus apertus1p5_text"),
+    ({"rope_theta": 1e8}, "cosmos3_edge_text"),
+    (
+        {"rope_theta": 1e6, "rope_local_base_freq": 1e4},
+        "gemma3_text gemma3n_text t5gemma2_decoder t5gemma2_text",
+    ),
+    ({"rope_local_base_freq": 5e5}, "olmo3"),
+    ({"global_rope_theta": 1.6e5, "local_rope_theta": 1e4}, "modernbert modernbert-decoder"),
+    (
+        {"_per_layer": True},
+        """beam cohere_compass_text deepseek_v4 diffusion_gemma_text dory dots3_note_text
+        embedding_gemma2_text ergo gemma4_text gemma4_unified_text laguna lfm3 liquid_codec_decoder
+        liquid_codec_encoder mellum mimo_v2_flash neomme step3p5 ultrabert zaya""",
+    ),
+    (
+        {"_required": ["rope_parameters"]},
+        """apertus apertus1p5_text cwm gpt_oss higgs_audio_v2 ministral3 mistral4
+        moonshine_streaming openai_privacy_filter""",
+    ),
+    (
+        {"_renamed": {"yarn": "longrope"}, "original_max_position_embeddings": 4096},
+        "phi3 phi4_multimodal",
+    ),
+    ({"position_embedding_type": "absolute"}, "esm"),
+    ({"use_mem_rope": False}, "zamba2"),
+    ({"_ignored": ["rotary_value"]}, "roformer"),
+]
+
+_AXES: list[tuple[Facts, str]] = [
+    (
+        _mrope([16, 24, 24], interleaved=False),
+        "paddleocr_vl_text qwen2_5_omni_talker qwen2_5_omni_text qwen2_5_vl_text qwen2_vl_text",
+    ),
+    (
+        _mrope([8, 12, 12], interleaved=False),
+        "glm4v_moe_text glm4v_text glm_image_text glm_ocr_text",
+    ),
+    (
+        _mrope([24, 20, 20], interleaved=True),
+        """cohere_compass_text cosmos3_edge_text qwen3_omni_moe_talker_text qwen3_omni_moe_text
+        qwen3_vl_moe_text qwen3_vl_text""",
+    ),
+    ({"_ignored": ["interleaved"]}, "qwen3_omni_moe_talker_text qwen3_omni_moe_text"),
+    (
+        _mrope([11, 11, 10], interleaved=True),
+        "qwen3_5_moe_text qwen3_5_text qwen4_exp_text qwen4_moe_text qwen4_text",
+    ),
+    (_mrope([22, 22, 20], interleaved=False, _time_last=True), "ernie4_5_vl_moe_text"),
+    ({"_fixed_parameters": {"_alternate": True}}, "neomme"),
+    (_mrope([12, 10, 10], interleaved=True), "hy_v4_vl_text"),
+    (
+        _axial(),
+        """cohere_compass_vision dinov3_vit dots3_note_vision_encoder edgetam_video eomt_dinov3
+        ernie4_5_vl_moe_vision exaone4_5_vision glm4v_moe_vision glm4v_vision glm5_next_vision
+        glm_ocr_vision lfm3_vl_vision llama4_vision_model llava_onevision1_5_vision
+        mlcd_vision_model muse_glimmer_vision muse_spark_vision ovis2_5_vision paddleocr_vl_vision
+        qwen2_5_omni_vision_encoder qwen2_5_vl_vision qwen2_vl_vision qwen3_5_moe_vision
+        qwen3_5_vision qwen3_omni_moe_vision_encoder qwen3_vl_moe_vision qwen3_vl_vision
+        qwen4_exp_vision qwen4_moe_vision qwen4_vision sam2_video sam3_tracker_video sam3_vit_model
+        sapiens2 video_llama_3_vision""",
+    ),
+    (_axial(_axis_order=(1, 0)), "inkling2_vision step3p5_vision"),
+    (_axial(_axis_order=(1, 0), _alternate=True), "kimi_k25_vision"),
+    (_axial(_axis_order=(0, 1, 2)), "minimax_m3_vl_vision"),
+    (_axial(_staggered=True), "pixtral"),
+]
+
+_REFUSED = {
+    "its mrope_section is an arrangement of its own": "hunyuan_vl_text",
+    "its axes are in an arrangement of its own": """
+        efficientloftr gemma4_vision molmo3 musicflamingo vjepa2""",
+    "its frequencies are learned": "lightglue mistral_large4_text",
+    "it has no RoPE, though its config names one": "glm5_next_text kimi_linear",
+    "it is made of several models, so pass the config of one": "blt",
+    "it rotates the other way": "nanochat",
+    "it rotates only its first head": "qwen2_5_omni_dit",
+    "it rotates values too, over a width of its own": "clvp_encoder",
+    "it rotates hidden states, not queries and keys": """
+        seamless_m4t wav2vec2-bert wav2vec2-conformer""",
+}
+
+
+def _table() -> dict[str, Facts]:
+    refusals = [({"_refused": reason}, names) for reason, names in _REFUSED.items()]
+    table: dict[str, Facts] = {name: {} for name in _PLAIN.split()}
+    for facts, names in (*_PAIRING, *_CHANNELS, *_FREQUENCIES, *_AXES, *refusals):
+        for name in names.split():
+            table.setdefault(name, {}).update(facts)
+    return table
+
+
+_TABLE = _table()
+
+
+def facts_about(model_type: object) -> Facts | None:
+    """None for an unknown type. Older files put a text model's keys under its parent's type."""
+    return _TABLE.get(f"{model_type}", _TABLE.get(f"{model_type}_text"))

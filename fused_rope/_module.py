@@ -1,0 +1,262 @@
+"""`RotaryEmbedding`: a model's RoPE settings, as a module with no state."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import _checks
+from ._config import module_arguments
+from ._constant import Constant
+from ._frequencies import LongRegime, resolve
+from ._options import LAYOUTS, Options, batch_and_tokens
+from ._parameters import count, flag
+from ._route import rope
+
+Self = TypeVar("Self", bound="RotaryEmbedding")
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """All that a call needs. It is apart from the module, whose attributes are slow to read."""
+
+    head_dim: int
+    base: float
+    rotary_dim: int
+    rotary_start: int
+    interleaved: bool
+    layout: str
+    rope_type: str
+    attention_factor: float
+    inv_freq: Constant
+    long_regime: LongRegime | None
+    long_terms: Constant
+    axis_count: int
+    pair_axes: Constant
+
+    def inv_freq_at(self, seq_len: int | Tensor | None, like: Tensor) -> Tensor:
+        inv_freq = self.inv_freq.beside(like)
+        regime = self.long_regime
+        if regime is None or seq_len is None:
+            return inv_freq
+        if not isinstance(seq_len, Tensor):
+            # A compiled graph has to serve both regimes, so only eager calls take the shortcut.
+            if not torch.compiler.is_compiling() and seq_len <= regime.trained_length:
+                return inv_freq
+            seq_len = torch.full((), seq_len, dtype=torch.int64, device=like.device)
+        return regime.rule(inv_freq, self.long_terms.beside(like), seq_len)
+
+    def is_multi_axis(self, positions: object) -> bool:
+        if not self.axis_count or not isinstance(positions, Tensor) or positions.dim() != 3:
+            return False
+        if positions.shape[0] != self.axis_count:
+            raise ValueError(
+                f"positions has shape {list(positions.shape)}; expected [{self.axis_count}, B, S]"
+            )
+        return True
+
+
+class RotaryEmbedding(torch.nn.Module):
+    """Rotates queries and keys with a model's frequencies, exactly at any position.
+
+    There is no table, no maximum length and no state: the `state_dict` is empty, and no cast,
+    meta initialisation or earlier call changes a result.
+
+    Args:
+        head_dim: D, the size of the tensors' last axis.
+        base: by default `scaling["rope_theta"]`, or else 10000.
+        rotary_dim: R, the number of rotated channels. By default it follows from
+            `scaling["partial_rotary_factor"]`, or else is all from `rotary_start` on.
+        rotary_start, interleaved, layout: as in `fused_rope`.
+        scaling: a Hugging Face `rope_parameters` dict.
+        max_position_embeddings: feeds the recipes that need it, and is never a limit.
+
+    >>> rope = RotaryEmbedding(64, base=500_000.0)
+    >>> q, k = rope(torch.randn(1, 5, 8, 64), torch.randn(1, 5, 2, 64), offset=100)
+    """
+
+    def __init__(
+        self,
+        head_dim: int,
+        *,
+        base: float | None = None,
+        rotary_dim: int | None = None,
+        rotary_start: int = 0,
+        interleaved: bool = False,
+        layout: str = "bshd",
+        scaling: Mapping[str, Any] | None = None,
+        max_position_embeddings: int | None = None,
+    ) -> None:
+        super().__init__()
+        if layout not in LAYOUTS:
+            raise ValueError(f"layout is {layout!r}; expected one of {LAYOUTS}")
+        head_dim = count("head_dim", head_dim)
+        rotary_start = count("rotary_start", rotary_start, zero_ok=True)
+        rope_type, setting, (inv_freq, attention_factor, regime, axes) = resolve(
+            head_dim, rotary_start, base, rotary_dim, scaling, max_position_embeddings
+        )
+        self._plan = _Plan(
+            head_dim=head_dim,
+            base=setting.base,
+            rotary_dim=setting.rotary_dim,
+            rotary_start=rotary_start,
+            interleaved=flag("interleaved", interleaved),
+            layout=layout,
+            rope_type=rope_type,
+            attention_factor=attention_factor,
+            inv_freq=Constant(inv_freq, torch.float64),
+            long_regime=regime,
+            long_terms=Constant(regime.terms if regime else (), torch.float64),
+            axis_count=axes.size if axes else 0,
+            pair_axes=Constant(axes.of_pair if axes else (), torch.int64),
+        )
+
+    @classmethod
+    def from_config(
+        cls: type[Self], config: Any, *, layer_type: str | None = None, **overrides: Any
+    ) -> Self:
+        """The module for a transformers config, a dict, or the path of a `config.json`.
+
+        `layer_type` says which layers are meant where they differ. `overrides` are arguments of
+        the constructor and win over the config; `layout` is never inferred. Whatever the config
+        asks of RoPE that cannot be honoured is a `ValueError`.
+
+        >>> config = {"model_type": "llama", "head_dim": 128, "rope_theta": 500_000}
+        >>> rope = RotaryEmbedding.from_config(config, layout="bhsd")
+        """
+        return cls(**module_arguments(config, layer_type, overrides))
+
+    def forward(
+        self,
+        *xs: Tensor | None,
+        positions: Tensor | None = None,
+        offset: int | Tensor = 0,
+        cu_seqlens: Tensor | None = None,
+        seq_len: int | Tensor | None = None,
+        inplace: bool = False,
+    ) -> Any:
+        """Rotates one to three tensors, as `fused_rope` does.
+
+        Multi-axis `positions` are `[axes, B, S]`, or `[axes, 1, T]`. Recipes that depend on length
+        use `seq_len`, by default this call's largest position + 1.
+        """
+        plan = self._plan
+        x = xs[0] if xs else None
+        if not isinstance(x, Tensor):
+            raise TypeError(f"xs[0] is a {type(x).__name__}; expected a tensor")
+        shape = x.shape
+        if not shape or shape[-1] != plan.head_dim:
+            raise ValueError(
+                f"xs[0] has shape {list(shape)}; expected it to end in head_dim={plan.head_dim}"
+            )
+        inv_freq = plan.inv_freq.beside(x)
+        multi_axis = plan.axis_count and plan.is_multi_axis(positions)
+        options: tuple[Any, ...] = (
+            None, None, inv_freq, None, positions, offset, cu_seqlens, plan.layout,
+            plan.interleaved, plan.rotary_dim, plan.rotary_start, plan.attention_factor, False,
+            plan.pair_axes.beside(x) if multi_axis else None, False, False,
+        )  # fmt: skip
+        if seq_len is not None:
+            seq_len = _as_seq_len(seq_len, x.device)
+        if plan.long_regime is not None:
+            o = Options(*options)
+            if seq_len is None:
+                try:
+                    seq_len = _length_of_call(x, o)
+                except Exception:
+                    _checks.check(xs, o)  # names the argument at fault; too slow to run first
+                    raise
+            options = o._replace(inv_freq=plan.inv_freq_at(seq_len, x))
+        ys = rope(xs, options, inplace)
+        return ys[0] if len(ys) == 1 else ys
+
+    def frequencies(self, seq_len: int | Tensor | None = None) -> tuple[Tensor, float]:
+        """Radians per position for each pair, as float64 `[R/2]`, and the attention factor.
+
+        With no `seq_len`, recipes that depend on length give their short regime. The tensor is
+        new, and on the CPU unless `seq_len` is a tensor that is elsewhere.
+        """
+        plan = self._plan
+        like = seq_len if isinstance(seq_len, Tensor) else torch.empty(0, device="cpu")
+        if seq_len is not None:
+            seq_len = _as_seq_len(seq_len, like.device)
+        return plan.inv_freq_at(seq_len, like).clone(), plan.attention_factor
+
+    def tables(
+        self,
+        positions: Tensor,
+        *,
+        dtype: torch.dtype = torch.float32,
+        seq_len: int | Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """cos and sin, `[..., R/2]` for `positions` of `[...]`, with the attention factor applied.
+
+        Positions may be fractional. Multi-axis ones, `[axes, B, S]`, give `[B, S, R/2]`.
+
+        >>> cos, sin = RotaryEmbedding(64).tables(torch.arange(2048), dtype=torch.bfloat16)
+        """
+        if not isinstance(positions, Tensor):
+            raise TypeError(f"positions is a {type(positions).__name__}; expected a tensor")
+        if positions.dtype == torch.bool or positions.is_complex():
+            raise TypeError(f"positions has dtype {positions.dtype}; expected integers or floats")
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise TypeError(f"dtype is {dtype!r}; expected a floating-point dtype")
+        plan = self._plan
+        positions = positions.to(plan.inv_freq.beside(positions).dtype)
+        if seq_len is not None:
+            seq_len = _as_seq_len(seq_len, positions.device)
+        elif plan.long_regime is not None:
+            seq_len = _largest(positions.detach() + 1)
+
+        if plan.is_multi_axis(positions):
+            per_pair = positions.movedim(0, -1).index_select(-1, plan.pair_axes.beside(positions))
+        else:
+            per_pair = positions.unsqueeze(-1)
+        angles = per_pair * plan.inv_freq_at(seq_len, positions)
+        factor = plan.attention_factor
+        return (angles.cos() * factor).to(dtype), (angles.sin() * factor).to(dtype)
+
+    def extra_repr(self) -> str:
+        names = ("head_dim", "base", "rotary_dim", "rotary_start", "interleaved", "layout")
+        settings = ", ".join(f"{name}={getattr(self._plan, name)!r}" for name in names)
+        return f"{settings}, rope_type={self._plan.rope_type!r}"
+
+    def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every move and cast comes here. Get ready for the new device; ignore the dtype."""
+        plan = self._plan
+        moved = fn(torch.empty(0, device="cpu"))
+        for constant in (plan.inv_freq, plan.long_terms, plan.pair_axes):
+            constant.beside(moved)
+        return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _as_seq_len(seq_len: object, device: torch.device) -> int | Tensor:
+    if isinstance(seq_len, Tensor):
+        _checks.check_tensor("seq_len", seq_len, _checks.INDICES, device)
+        _checks.check_shape("seq_len", seq_len, [])
+        return seq_len
+    length = _checks.as_integer("seq_len", seq_len)
+    if length < 0:
+        raise ValueError(f"seq_len is {length}; expected 0 or more")
+    return length
+
+
+def _length_of_call(x: Tensor, o: Options) -> int | Tensor:
+    """The largest position + 1, left on the device if it depends on a tensor."""
+    offset = o.offset
+    offset = offset.long() if isinstance(offset, Tensor) else _checks.as_integer("offset", offset)
+    if o.positions is not None:
+        if isinstance(offset, Tensor):
+            return _largest(o.positions + offset.unsqueeze(-1)) + 1
+        return _largest(o.positions).long() + (offset + 1)
+    if o.cu_seqlens is not None:
+        lengths = o.cu_seqlens.long().diff()
+        return _largest(torch.where(lengths > 0, lengths + offset, 0))
+    tokens = batch_and_tokens(x, o.layout)[1]
+    return tokens + (_largest(offset) if isinstance(offset, Tensor) else offset)
+
+
+def _largest(values: Tensor) -> Tensor:
+    return values.amax() if values.numel() else values.new_zeros(())

@@ -1,0 +1,82 @@
+"""Checked reading of the values in a config or a `rope_parameters` dict."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, TypeVar, overload
+
+T = TypeVar("T")
+
+
+def number(name: str, value: object, *, zero_ok: bool = False) -> float:
+    """`value` as a finite positive float."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} is {value!r}; expected a number")
+    result = float(value)
+    if not math.isfinite(result) or result < 0 or (result == 0 and not zero_ok):
+        expected = "0 or more" if zero_ok else "above 0"
+        raise ValueError(f"{name} is {value!r}; expected a finite number, {expected}")
+    return result
+
+
+def count(name: str, value: object, *, zero_ok: bool = False) -> int:
+    """`value` as a positive int. JSON writers turn 64 into 64.0, so whole floats pass."""
+    result = number(name, value, zero_ok=zero_ok)
+    if not result.is_integer():
+        raise ValueError(f"{name} is {value!r}; expected a whole number")
+    return int(result)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; expected True or False")
+    return value
+
+
+def sequence(name: str, value: object) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"{name} is {value!r}; expected a list")
+    return list(value)
+
+
+def entries(name: str, value: object) -> dict[str, Any]:
+    """A dict without its nulls, which in a config mean "not set"; so does None itself."""
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} is {value!r}; expected a dict")
+    return {key: item for key, item in value.items() if item is not None}
+
+
+class Parameters:
+    """A `rope_parameters` dict that remembers what was read, so that no key is silently ignored."""
+
+    def __init__(self, scaling: Mapping[str, Any] | None) -> None:
+        self._values = entries("scaling", scaling)
+        self._unread = set(self._values)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._unread.discard(key)
+        return self._values.get(key, default)
+
+    @overload
+    def number(self, key: str) -> float: ...
+    @overload
+    def number(self, key: str, default: T, *, zero_ok: bool = False) -> float | T: ...
+    def number(self, key: str, default: Any = ..., *, zero_ok: bool = False) -> Any:
+        """The number at `key`, which is required unless there is a default."""
+        value = self.require(key) if default is ... else self.get(key)
+        return default if value is None else number(key, value, zero_ok=zero_ok)
+
+    def require(self, key: str) -> Any:
+        if key not in self._values:
+            raise ValueError(f"the RoPE parameters are {list(self._values)}; expected {key!r} too")
+        return self.get(key)
+
+    def check_all_read(self, rope_type: str) -> None:
+        if self._unread:
+            unread = {key: value for key, value in self._values.items() if key in self._unread}
+            raise ValueError(f"rope_type {rope_type!r} does not handle the parameters {unread}")

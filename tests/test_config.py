@@ -1,0 +1,244 @@
+"""`from_config` on configs as people have them."""
+
+import copy
+import json
+import re
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+from parameterized import parameterized
+
+from fused_rope import RotaryEmbedding
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+SIZES = {"hidden_size": 256, "num_attention_heads": 4, "max_position_embeddings": 8192}
+LLAMA = {"model_type": "llama", **SIZES}
+LINEAR = {"rope_type": "linear", "factor": 8.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+FACTORS = {"short_factor": [1.25] * 32, "long_factor": [3] * 32}
+LONGROPE = {"rope_type": "longrope", "original_max_position_embeddings": 2048, **FACTORS}
+PHI3 = {"model_type": "phi3", **SIZES, "original_max_position_embeddings": 2048}
+GEMMA3 = {"model_type": "gemma3_text", "head_dim": 64, "rope_scaling": LINEAR}
+MODERNBERT = {"model_type": "modernbert", **SIZES, "global_rope_theta": 9e4}
+DEEPSEEK = {"model_type": "deepseek_v3", **SIZES, "qk_rope_head_dim": 32, "head_dim": 576}
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "head_dim": 64,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_theta": 1e4},
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 1e6,
+        },
+    },
+}
+GEMMA4_FULL = GEMMA4["rope_parameters"]["full_attention"]
+FULL, SLIDING = {"layer_type": "full_attention"}, {"layer_type": "sliding_attention"}
+
+
+def assert_equivalent(rope, head_dim=64, **arguments):
+    expected = RotaryEmbedding(head_dim, max_position_embeddings=8192, **arguments)
+    assert repr(rope) == repr(expected)
+    x = torch.randn(3, 3, 3, head_dim)
+    for offset in (5, 10_000):
+        assert torch.equal(rope(x, offset=offset), expected(x, offset=offset))
+
+
+SPELLINGS = {
+    "no_rope_keys": (LLAMA, {}),
+    "nulls": (LLAMA | dict.fromkeys(["head_dim", "rope_scaling", "rope_parameters"]), {}),
+    "null_base": (LLAMA | {"model_type": "mixtral", "rope_theta": None}, {"base": 1e6}),
+    "null_head_dim": (
+        LLAMA | {"model_type": "ernie4_5", "head_dim": None},
+        {"base": 5e5, "interleaved": True},
+    ),
+    "integer_base": (LLAMA | {"rope_theta": 500000}, {"base": 5e5}),
+    "float_head_dim": (LLAMA | {"head_dim": 32.0}, {"head_dim": 32}),
+    "inner_base_wins": (
+        LLAMA | {"rope_theta": 1, "rope_parameters": {"rope_theta": 7}},
+        {"base": 7},
+    ),
+    "rope_scaling": (
+        LLAMA | {"rope_scaling": {"type": "linear", "factor": 8}},
+        {"scaling": LINEAR},
+    ),
+    "null_type": (LLAMA | {"rope_scaling": LINEAR | {"type": None}}, {"scaling": LINEAR}),
+    "both_dicts": (
+        LLAMA | {"rope_scaling": LINEAR, "rope_parameters": {"rope_theta": 7}},
+        {"scaling": LINEAR, "base": 7},
+    ),
+    "dynamic": (
+        LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2}},
+        {"scaling": {"rope_type": "dynamic", "factor": 2}},
+    ),
+    "outer_fraction": (LLAMA | {"partial_rotary_factor": 0.5}, {"rotary_dim": 32}),
+    "phi3_su": (PHI3 | {"rope_scaling": {"type": "su", **FACTORS}}, {"scaling": LONGROPE}),
+    "phi3_yarn": (PHI3 | {"rope_scaling": {"type": "yarn", **FACTORS}}, {"scaling": LONGROPE}),
+    "gpt_neox": (
+        {"model_type": "gpt_neox", **SIZES, "rotary_emb_base": 500, "rotary_pct": 0.5},
+        {"base": 500, "rotary_dim": 32},
+    ),
+    "gptj": (
+        {"model_type": "gptj", "n_embd": 256, "n_head": 4, "rotary": True, "rotary_dim": 16},
+        {"rotary_dim": 16, "interleaved": True},
+    ),
+    "dbrx": (
+        {"model_type": "dbrx", "d_model": 256, "n_heads": 4, "attn_config": {"rope_theta": 5e5}},
+        {"base": 5e5},
+    ),
+    "deepseek": (DEEPSEEK, {"head_dim": 32, "interleaved": True}),
+    "deepseek_half_split": (DEEPSEEK | {"rope_interleave": False}, {"head_dim": 32}),
+    "text_config": ({"model_type": "llava", "text_config": LLAMA | {"rope_theta": 7}}, {"base": 7}),
+    "sparse_text_config": ({"text_config": {"model_type": "llama"}}, {"head_dim": 128}),
+    "layers_that_agree": (LLAMA | {"rope_parameters": {"a": YARN, "b": YARN}}, {"scaling": YARN}),
+    "layers_without_rope": (LLAMA | {"layer_rope_theta": [7, 0, 7]}, {"base": 7}),
+}
+
+
+@parameterized.expand([(name, *case) for name, case in SPELLINGS.items()])
+def test_a_spelling_is_understood(_, config, expected):
+    untouched = copy.deepcopy(config)
+    assert_equivalent(RotaryEmbedding.from_config(config), **expected)
+    assert config == untouched
+
+
+@parameterized.expand(
+    [
+        (GEMMA3, FULL, {"base": 1e6, "scaling": LINEAR}),
+        (GEMMA3, SLIDING, {}),
+        (GEMMA3 | {"rope_local_base_freq": 7}, SLIDING, {"base": 7}),
+        (MODERNBERT, FULL, {"base": 9e4}),
+        (MODERNBERT | {"local_rope_theta": None}, SLIDING, {"base": 9e4}),
+        (
+            MODERNBERT | {"local_rope_theta": 7, "rope_scaling": LINEAR},
+            SLIDING,
+            {"base": 7, "scaling": LINEAR},
+        ),
+        (LLAMA | {"model_type": "olmo3", "rope_scaling": YARN}, SLIDING, {"base": 5e5}),
+        (GEMMA4 | {"per_layer_config": {"01": {"head_dim": 96}}}, SLIDING, {}),
+        (
+            GEMMA4 | {"per_layer_config": {"01": {"head_dim": 96}}},
+            FULL,
+            {"head_dim": 96, "scaling": GEMMA4_FULL},
+        ),
+        (GEMMA4 | {"global_head_dim": 96}, FULL, {"head_dim": 96, "scaling": GEMMA4_FULL}),
+        (
+            LLAMA | {"layer_types": ["a", "b"], "layer_rope_theta": [7, 9]},
+            {"layer_type": "b"},
+            {"base": 9},
+        ),
+    ]
+)
+def test_a_layer_type_gets_its_own_settings(config, which, expected):
+    assert_equivalent(RotaryEmbedding.from_config(config, **which), **expected)
+
+
+@parameterized.expand(
+    [
+        (LLAMA | {"rope_parameters": LINEAR | {"rope_theta": 5}}, {"base": 7}, {"scaling": LINEAR}),
+        (LLAMA | {"partial_rotary_factor": 0.5}, {"rotary_dim": 8}, {}),
+        (LLAMA | {"partial_rotary_factor": 0.5}, {"head_dim": 16}, {"rotary_dim": 8}),
+        (
+            LLAMA | {"rope_theta": 7, "rope_scaling": {"type": "odd"}},
+            {"scaling": None},
+            {"base": 7},
+        ),
+        (
+            PHI3 | {"model_type": "llama", "original_max_position_embeddings": 99},
+            {"scaling": YARN},
+            {},
+        ),
+        ({"model_type": "cohere", "rope_theta": 1e4}, {"head_dim": 64, "interleaved": False}, {}),
+        (LLAMA, {"layout": "bhsd"}, {}),
+        (DEEPSEEK, {"head_dim": 96, "rotary_start": 64}, {"rotary_dim": 32, "interleaved": True}),
+        (LLAMA | {"layer_rope_theta": [7, 9]}, {"base": 9}, {}),
+    ]
+)
+def test_overrides_win_and_leave_the_rest(config, overrides, rest):
+    assert_equivalent(RotaryEmbedding.from_config(config, **overrides), **overrides, **rest)
+
+
+@parameterized.expand(
+    [
+        (LLAMA | {"rope_scaling": {"type": "xpos"}}, {}, "xpos"),
+        (LLAMA | {"rope_ratio": 50}, {}, "rope_ratio"),
+        (LLAMA | {"use_dynamic_ntk": True}, {}, "use_dynamic_ntk"),
+        (LLAMA | {"alibi": True}, {}, "alibi"),
+        (LLAMA | {"rope_theta": 5, "rotary_emb_base": 7}, {}, "rotary_emb_base"),
+        (LLAMA | {"rope_scaling": LINEAR, "rope_parameters": YARN}, {}, "rope_scaling disagrees"),
+        (LLAMA | {"rotary_dim": 8, "partial_rotary_factor": 0.5}, {}, "partial_rotary_factor"),
+        (LLAMA | {"head_dim": 63.5}, {}, "head_dim is 63.5"),
+        (LLAMA | {"layer_rope_theta": [7, 9]}, {}, "layer_rope_theta"),
+        (
+            LLAMA | {"num_hidden_layers": 2, "rope_scaling": YARN, "rope_scaling_layers": [1]},
+            {},
+            "rope_scaling_layers",
+        ),
+        (LLAMA | {"rope_parameters": {"a": LINEAR, "factor": 2}}, {}, "factor"),
+        (LLAMA | {"rope_parameters": {"a": LINEAR, "b": None}}, {"layer_type": "b"}, "no RoPE"),
+        (GEMMA3, {}, "layer_type is None.*sliding_attention"),
+        (GEMMA3, {"layer_type": "local"}, "layer_type is 'local'"),
+        (GEMMA4 | {"rope_parameters": LINEAR}, FULL, "rope_parameters is"),
+        (GEMMA4 | {"rope_parameters": {"full_attention": LINEAR}}, FULL, "rope_theta"),
+        ({"model_type": "gpt_oss"}, {}, "rope_parameters is missing"),
+        ({"model_type": "qwen2", "hidden_size": 64}, {}, "no num_attention_heads"),
+        ({"model_type": "hunyuan_vl", "text_config": LLAMA}, {}, "hunyuan_vl.*mrope_section"),
+    ]
+)
+def test_what_cannot_be_honoured_is_named(config, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        RotaryEmbedding.from_config(config, **arguments)
+
+
+@parameterized.expand([(None, {}, "config is a NoneType"), (LLAMA, {"theta": 7}, "theta")])
+def test_a_wrong_argument_is_a_type_error(config, overrides, message):
+    with pytest.raises(TypeError, match=message):
+        RotaryEmbedding.from_config(config, **overrides)
+
+
+def test_an_unknown_model_type_warns_unless_the_pairing_is_given():
+    config = LLAMA | {"model_type": "brand_new"}
+    with pytest.warns(UserWarning, match="brand_new.*interleaved.*does not mention RoPE") as caught:
+        assert_equivalent(RotaryEmbedding.from_config(config))
+    assert caught[0].filename == __file__
+    assert_equivalent(RotaryEmbedding.from_config(config, interleaved=False))
+    stated = RotaryEmbedding.from_config(config | {"rope_interleave": True})
+    assert_equivalent(stated, interleaved=True)
+
+
+def test_any_object_with_attributes_is_a_config():
+    config = types.SimpleNamespace(text_config=types.SimpleNamespace(**LLAMA, rope_theta=7))
+    assert_equivalent(RotaryEmbedding.from_config(config), base=7)
+
+
+def test_a_file_is_read_however_it_was_saved(tmp_path):
+    path = tmp_path / "config.json"
+    text = json.dumps(LLAMA | {"rope_theta": 7, "name": "模型"}, indent=2, ensure_ascii=False)
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+        for source in (path, str(path), tmp_path):
+            assert_equivalent(RotaryEmbedding.from_config(source), base=7)
+
+
+def test_a_bad_file_is_named(tmp_path):
+    path = tmp_path / "config.json"
+    with pytest.raises(FileNotFoundError):
+        RotaryEmbedding.from_config(path)
+    for content in (b'{"head_dim": 64,}', b"[]", b"", b'{"name": "\xe9"}'):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=re.escape(path.name)):
+            RotaryEmbedding.from_config(path)
+
+
+def test_transformers_is_not_imported():
+    program = (
+        "import sys; from fused_rope import RotaryEmbedding;"
+        f"RotaryEmbedding.from_config({LLAMA}); print('transformers' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
