@@ -1,0 +1,321 @@
+"""The stand-ins for flash-attn, vLLM and Transformer Engine, against a formula written here."""
+
+import inspect
+import itertools
+
+import pytest
+import torch
+from parameterized import parameterized
+
+from fused_rope.compat.flash_attn import (
+    apply_rotary_emb,
+    apply_rotary_emb_kv_,
+    apply_rotary_emb_qkv_,
+)
+from fused_rope.compat.transformer_engine import apply_rotary_pos_emb
+from fused_rope.compat.vllm import rotary_embedding
+from tests import support
+from tests.support import exactly, randint, randn, tensor
+
+BOTH = [(False,), (True,)]
+
+
+def formula(x, cos, sin, positions, adjacent, start=0):
+    """`positions` broadcasts against the axes before the heads. Tables have a value per channel."""
+    index = torch.as_tensor(positions).cpu()
+    cos, sin = (table[index].unsqueeze(-2) for table in (cos, sin))
+    end = start + cos.shape[-1]
+    turned = x[..., start:end]
+    if adjacent:
+        partner = torch.stack((-turned[..., 1::2], turned[..., ::2]), -1).flatten(-2)
+    else:
+        first, second = turned.chunk(2, -1)
+        partner = torch.cat((-second, first), -1)
+    return torch.cat((x[..., :start], turned * cos + partner * sin, x[..., end:]), -1)
+
+
+def by_pairs(x, cos, sin, positions, adjacent, start=0):
+    cos, sin = (
+        exactly(table).repeat_interleave(2, -1) if adjacent else exactly(table).repeat(1, 2)
+        for table in (cos, sin)
+    )
+    return formula(x, cos, sin, positions, adjacent, start)
+
+
+def pair_tables(rows=20, pairs=4):
+    return tuple(support.tables(rows, pairs).values())
+
+
+def assert_matches(actual, exact, source):
+    support.assert_rounded_once(actual, exact, support.arithmetic_error(source, {}))
+
+
+def check(function, exact_function, x):
+    """Compares results and gradients. `function` may write to its argument."""
+    leaf, exact_leaf = x.clone().requires_grad_(), exactly(x).requires_grad_()
+    y, exact = function(leaf.clone()), exact_function(exact_leaf)
+    assert y.dtype == x.dtype
+    assert_matches(y, exact.detach(), x)
+    grad = randn(*y.shape, dtype=y.dtype)
+    before = grad.clone()
+    y.backward(grad)
+    exact.backward(exactly(grad))
+    assert_matches(leaf.grad, exact_leaf.grad, grad)
+    assert torch.equal(grad, before)
+    with torch.no_grad():
+        assert_matches(function(x.clone()), exact.detach(), x)
+
+
+@pytest.mark.usefixtures("backend")
+class TestFlashAttn:
+    @parameterized.expand(itertools.product([False, True], [False, True], [4, 8]))
+    def test_rotates_twice_the_tables_width(self, interleaved, inplace, pairs):
+        cos, sin = pair_tables(pairs=pairs)
+        check(
+            lambda x: apply_rotary_emb(x, cos, sin, interleaved, inplace, 3),
+            lambda x: by_pairs(x, cos, sin, range(3, 8), interleaved),
+            randn(2, 5, 3, 16, dtype=torch.bfloat16),
+        )
+
+    @parameterized.expand(BOTH)
+    def test_writes_to_its_input_only_when_asked(self, inplace):
+        x = randn(2, 5, 3, 16)
+        before = x.clone()
+        y = apply_rotary_emb(x, *pair_tables(), inplace=inplace)
+        assert (y is x, torch.equal(x, before)) == (inplace, not inplace)
+
+    def test_packed_sequences_each_have_an_offset(self):
+        cos, sin = pair_tables()
+        bounds, offsets = tensor([0, 2, 2, 5], torch.int32), tensor([7, 0, 1], torch.int32)
+        check(
+            lambda x: apply_rotary_emb(x, cos, sin, False, False, offsets, bounds, 3),
+            lambda x: by_pairs(x, cos, sin, [7, 8, 1, 2, 3], False),
+            randn(5, 3, 16),
+        )
+
+    @parameterized.expand(itertools.product([False, True], [None, 4], ["", "cos", "cos sin"]))
+    def test_packed_qkv_rotates_q_and_k_and_leaves_v(self, interleaved, num_heads_q, k_tables):
+        cos, sin = pair_tables()
+        own = dict(zip([f"{name}_k" for name in k_tables.split()], pair_tables(), strict=False))
+        offsets = tensor([6, 1])
+        positions = offsets.cpu()[:, None] + torch.arange(5)
+
+        def rotated(qkv):
+            keywords = {"seqlen_offsets": offsets, "num_heads_q": num_heads_q, **own}
+            assert apply_rotary_emb_qkv_(qkv, cos, sin, interleaved=interleaved, **keywords) is qkv
+            return qkv
+
+        def exact(qkv):
+            q, k, v = qkv.split([4, 1, 1], 2) if num_heads_q else qkv.unbind(2)
+            q = by_pairs(q, cos, sin, positions, interleaved)
+            k = by_pairs(k, own.get("cos_k", cos), own.get("sin_k", sin), positions, interleaved)
+            return (torch.cat if num_heads_q else torch.stack)((q, k, v), 2)
+
+        check(rotated, exact, randn(2, 5, 6, 16) if num_heads_q else randn(2, 5, 3, 2, 16))
+
+    @parameterized.expand(BOTH)
+    def test_packed_kv_rotates_k_and_leaves_v(self, interleaved):
+        cos, sin = pair_tables()
+
+        def rotated(kv):
+            assert apply_rotary_emb_kv_(kv, cos, sin, interleaved, 2) is kv
+            return kv
+
+        def exact(kv):
+            k, v = kv.unbind(2)
+            return torch.stack((by_pairs(k, cos, sin, range(2, 7), interleaved), v), 2)
+
+        check(rotated, exact, randn(2, 5, 2, 3, 16))
+
+
+@pytest.mark.usefixtures("backend")
+class TestVllm:
+    @parameterized.expand(itertools.product([False, True], [(6,), (2, 3)], [False, True]))
+    def test_rotates_views_of_a_packed_buffer_in_place(self, is_neox, tokens, flat):
+        cos, sin = pair_tables()
+        positions, qkv = randint(0, 20, *tokens), randn(*tokens, 8, 16, dtype=torch.float16)
+        before = qkv.clone()
+        q, k, v = (x.flatten(-2) if flat else x for x in qkv.split([4, 2, 2], -2))
+        assert rotary_embedding(positions, q, k, 16, torch.cat((cos, sin), -1), is_neox) is None
+        exact = by_pairs(exactly(before[..., :6, :]), cos, sin, positions, not is_neox)
+        assert_matches(qkv[..., :6, :], exact, before)
+        assert torch.equal(v.flatten(), before[..., 6:, :].flatten())
+
+    @parameterized.expand(BOTH)
+    def test_rotates_later_channels_backwards_without_a_key(self, is_neox):
+        cos, sin = pair_tables()
+        positions, q = randint(0, 20, 6), randn(6, 3, 16)
+        exact = by_pairs(exactly(q), cos, -sin, positions, not is_neox, start=6)
+        before = q.clone()
+        rotary_embedding(positions, q, None, 16, torch.cat((cos, sin), -1), is_neox, 6, True)
+        assert_matches(q, exact, before)
+
+    def test_takes_an_empty_batch(self):
+        q = randn(0, 32)
+        rotary_embedding(randint(0, 20, 0), q, randn(0, 16), 16, randn(20, 8), True)
+        assert q.shape == (0, 32)
+
+
+def by_angles(x, freqs, positions, adjacent):
+    angles = exactly(freqs)[:, 0, 0]
+    return formula(x, angles.cos(), angles.sin(), positions, adjacent)
+
+
+def held(length, cp_size, cp_rank):
+    """The positions of one sequence that a rank holds."""
+    if cp_size == 1 or length == 0:
+        return torch.arange(length)
+    chunks = torch.arange(length).chunk(2 * cp_size)
+    return torch.cat((chunks[cp_rank], chunks[-1 - cp_rank]))
+
+
+RANKS = [(1, 0), (3, 0), (3, 2)]
+
+
+@pytest.mark.usefixtures("backend")
+class TestTransformerEngine:
+    @parameterized.expand(itertools.product(["sbhd", "bshd"], [False, True], RANKS))
+    def test_rotates_this_ranks_tokens(self, layout, has_starts, rank):
+        freqs, starts = randn(30, 1, 1, 8), tensor([5, 2], torch.int32) if has_starts else None
+        positions = held(4 * rank[0], *rank) + torch.tensor([[5], [2]]) * has_starts
+        interleaved = fused = has_starts
+        check(
+            lambda t: apply_rotary_pos_emb(
+                t, freqs, layout, starts, interleaved, fused, None, *rank
+            ),
+            lambda t: by_angles(
+                t, freqs, positions if layout == "bshd" else positions.T, interleaved
+            ),
+            randn(*support.shape_in(layout, 2, 4, 3, 16)),
+        )
+
+    @parameterized.expand(itertools.product([False, True], RANKS))
+    def test_packed_boundaries_count_the_tokens_of_all_ranks(self, has_starts, rank):
+        freqs, lengths, starts = randn(30, 1, 1, 8), [12, 0, 6, 18], [3, 0, 9, 1]
+        bounds = tensor([0, *itertools.accumulate(lengths)], torch.int32)
+        positions = torch.cat(
+            [held(n, *rank) + start * has_starts for n, start in zip(lengths, starts, strict=True)]
+        )
+        first = tensor(starts, torch.int32) if has_starts else None
+        check(
+            lambda t: apply_rotary_pos_emb(t, freqs, "thd", first, False, True, bounds, *rank),
+            lambda t: by_angles(t, freqs, positions, False),
+            randn(len(positions), 3, 16),
+        )
+
+    @parameterized.expand(BOTH)
+    def test_tokens_after_the_last_boundary_are_copied(self, has_starts):
+        t, starts = randn(5, 3, 16), tensor([28]) if has_starts else None
+        y = apply_rotary_pos_emb(t, randn(30, 1, 1, 8), "thd", starts, cu_seqlens=tensor([0, 2]))
+        assert torch.equal(y[2:], t[2:]) and not torch.equal(y[:2], t[:2])
+
+    def test_angles_have_a_gradient_unless_fused(self):
+        t, freqs = randn(4, 2, 3, 16), randn(30, 1, 1, 8).requires_grad_()
+        apply_rotary_pos_emb(t, freqs).sum().backward()
+        angles = exactly(freqs).requires_grad_()
+        cos, sin = angles[:, 0, 0].cos(), angles[:, 0, 0].sin()
+        formula(exactly(t), cos, sin, torch.arange(4)[:, None], False).sum().backward()
+        torch.testing.assert_close(freqs.grad.cpu(), angles.grad.float())
+        assert not apply_rotary_pos_emb(t, freqs, fused=True).requires_grad
+
+    def test_fused_gives_a_contiguous_result(self):
+        t = randn(2, 4, 3, 16).transpose(0, 1)
+        assert apply_rotary_pos_emb(t, randn(30, 1, 1, 8), fused=True).is_contiguous()
+
+
+@parameterized.expand(
+    [
+        (
+            apply_rotary_emb,
+            "x cos sin interleaved=False inplace=False seqlen_offsets=0 cu_seqlens=None "
+            "max_seqlen=None",
+        ),
+        (
+            apply_rotary_emb_qkv_,
+            "qkv cos sin cos_k=None sin_k=None interleaved=False seqlen_offsets=0 num_heads_q=None",
+        ),
+        (apply_rotary_emb_kv_, "kv cos sin interleaved=False seqlen_offsets=0"),
+        (
+            rotary_embedding,
+            "positions query key head_size cos_sin_cache is_neox rope_dim_offset=0 inverse=False",
+        ),
+        (
+            apply_rotary_pos_emb,
+            "t freqs tensor_format='sbhd' start_positions=None interleaved=False fused=False "
+            "cu_seqlens=None cp_size=1 cp_rank=0",
+        ),
+    ]
+)
+def test_signature_is_the_other_librarys(function, signature):
+    parameters = inspect.signature(function).parameters.values()
+    assert " ".join(str(p.replace(annotation=p.empty)) for p in parameters) == signature
+
+
+ROWS, FREQS, AT = torch.full((9, 4), 0.5), torch.ones(9, 1, 1, 8), torch.tensor([[1] * 4] * 2)
+
+
+def engine(t, **keywords):
+    return apply_rotary_pos_emb(t, keywords.pop("freqs", FREQS), **keywords)
+
+
+# Each is given a tensor of shape [2, 4, 6, 8].
+MISTAKES = [
+    (ValueError, "cos has shape", lambda x: apply_rotary_emb(x, ROWS[None], ROWS[None])),
+    (TypeError, "cos is a NoneType", lambda x: apply_rotary_emb(x, None, ROWS)),
+    (IndexError, "position 9", lambda x: apply_rotary_emb(x, ROWS, ROWS, False, True, 6)),
+    (ValueError, "with num_heads_q", lambda x: apply_rotary_emb_qkv_(x, ROWS, ROWS)),
+    (ValueError, "num_heads_q is 3", lambda x: apply_rotary_emb_qkv_(x, ROWS, ROWS, num_heads_q=3)),
+    (
+        IndexError,
+        "2 rows",
+        lambda x: apply_rotary_emb_qkv_(x, ROWS, ROWS, ROWS[:2], ROWS[:2], num_heads_q=2),
+    ),
+    (
+        ValueError,
+        "sin has",
+        lambda x: apply_rotary_emb_qkv_(x, ROWS, ROWS, ROWS[:5], num_heads_q=2),
+    ),
+    (ValueError, "kv has shape", lambda x: apply_rotary_emb_kv_(x, ROWS, ROWS)),
+    (ValueError, "query has shape", lambda x: rotary_embedding(AT, x, None, 4, ROWS, True)),
+    (ValueError, "key has shape", lambda x: rotary_embedding(AT, x, x[:1], 8, ROWS, True)),
+    (ValueError, "head_size is 0", lambda x: rotary_embedding(AT, x, None, 0, ROWS, True)),
+    (ValueError, "positions has", lambda x: rotary_embedding(AT[None], x, None, 8, ROWS, True)),
+    (ValueError, "even R", lambda x: rotary_embedding(AT, x, None, 8, ROWS[:, :3], True)),
+    (TypeError, "is_neox", lambda x: rotary_embedding(AT, x, None, 8, ROWS, None)),
+    (IndexError, "position 9", lambda x: rotary_embedding(AT * 9, x, None, 8, ROWS, True)),
+    (ValueError, "tensor_format", lambda x: engine(x, tensor_format="bhsd")),
+    (ValueError, "freqs has shape", lambda x: engine(x, freqs=ROWS)),
+    (ValueError, "t has shape", lambda x: engine(x[0])),
+    (ValueError, "cu_seqlens is None", lambda x: engine(x[0], tensor_format="thd")),
+    (ValueError, "cp_rank is 2", lambda x: engine(x, cp_size=2, cp_rank=2)),
+    (ValueError, "two equal chunks", lambda x: engine(x[:1], cp_size=2)),
+    (IndexError, "position 9", lambda x: engine(x, start_positions=AT[0] * 8)),
+    (IndexError, "9 rows", lambda x: engine(x, cp_size=5)),
+    (
+        ValueError,
+        "multiples of",
+        lambda x: engine(x[0], tensor_format="thd", cu_seqlens=torch.tensor([0, 2, 8]), cp_size=2),
+    ),
+]
+
+
+@parameterized.expand(MISTAKES)
+def test_a_mistake_is_named_before_anything_is_written(error, message, call):
+    x = torch.randn(2, 4, 6, 8)
+    before = x.clone()
+    with pytest.raises(error, match=message):
+        call(x)
+    assert torch.equal(x, before)
+
+
+def test_each_stand_in_compiles_whole():
+    def step(qkv, cos, sin, freqs, bounds):
+        qkv = apply_rotary_emb_qkv_(qkv.clone(), cos, sin, sin, cos)
+        q = apply_rotary_emb(qkv[:, :, 0], cos, sin, seqlen_offsets=2).flatten(2)
+        rotary_embedding(AT, q, None, 8, torch.cat((cos, sin), -1), True)
+        packed = q.view(8, 2, 8)
+        return apply_rotary_pos_emb(packed, freqs, "thd", cu_seqlens=bounds, cp_size=2), qkv
+
+    inputs = (randn(2, 4, 3, 2, 8), *pair_tables(), randn(20, 1, 1, 8), torch.tensor([0, 4, 16]))
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*inputs), step(*inputs))
