@@ -33,11 +33,14 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="torch finds no GPU"))
+    has_gpu = torch.cuda.is_available()
+    for item in items:
+        if {"backend", "new_emulator"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.kernels)
+        if item.get_closest_marker("gpu") and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="torch finds no GPU"))
 
 
 @functools.cache

@@ -53,7 +53,7 @@ enum class Source : uint8_t {
 
 // The frequencies base^(-2j/R), in turns per position.
 struct Series {
-  static constexpr int kLeading = 8;
+  static constexpr int kLeading = 4;
   const double* all;         // in host memory
   double leading[kLeading];  // the first of `all`, for a GPU
   // Frequency j is the first times 2^(j * log2_step) * (1 + j * correction). log2_step has so few

@@ -73,7 +73,9 @@ class CoefficientSource {
   CoefficientSource(const Params& p, double* turns)
       : p_(p), pitch_(padded(p.pairs)), turns_(p.angles.series.all) {
     if (p.angles.source != Source::kInvFreq) return;
-    for (int j = 0; j < p.pairs; ++j) turns[j] = inv_freq_turns(p.angles, j);
+    with_inv_freq(p.angles, [&](auto turns_of) {
+      for (int j = 0; j < p.pairs; ++j) turns[j] = turns_of(j);
+    });
     turns_ = turns;
   }
 

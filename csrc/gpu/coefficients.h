@@ -26,10 +26,11 @@ ROPE_DEVICE void read_run(const E* row, int64_t stride, bool in_vectors, int fir
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = R(packet[i]);
   } else {
+    const E* from = row + first * stride;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
+    for (int i = 0; i < N; ++i, from += stride) {
       Packet<E, 1> element;
-      element.load(row + (first + i) * stride);
+      element.load(from);
       values[i] = R(element[0]);
     }
   }
@@ -79,29 +80,48 @@ ROPE_DEVICE void look_up(const Params& p, const Plan& plan, const Rows& rows, co
   });
 }
 
+// What is left of position * frequency once the whole turns are dropped.
+template <class R>
+ROPE_DEVICE R fraction_of(double position, double frequency) {
+  return R(fma(position, frequency, -rint(position * frequency)));
+}
+
 template <class R, int W>
 ROPE_DEVICE void compute(const Params& p, const Rows& rows, const Chunk<W>& chunk, Pairs<R, W>& cos,
                          Pairs<R, W>& sin) {
-  static_assert(W <= Series::kLeading);
   constexpr int kRun = (W + 1) / 2;
-  const Positions& positions = p.positions;
+  static_assert(kRun <= Series::kLeading);
   const Series& series = p.angles.series;
-  const bool geometric = p.angles.source == Source::kBase;
-  const double position = double(position_of(positions, rows.batch, rows.token));
-  double multiple = position;  // of the frequency at hand
+  const double position = double(position_of(p.positions, rows.batch, rows.token));
+  R turns[W];
+  if (p.angles.source == Source::kBase) {
+#pragma unroll
+    for (int run = 0; run < W; run += kRun) {
+      // One exp2 for a run, which the host's leading frequencies then continue.
+      const int first = chunk.pair(run);
+      const double ratio = exp2(first * series.log2_step);
+      const double scaled = fma(position, ratio, position * ratio * (first * series.correction));
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) turns[run + i] = fraction_of<R>(scaled, series.leading[i]);
+    }
+  } else {
+    double positions[W];
+#pragma unroll
+    for (int i = 0; i < W; ++i) positions[i] = position;
+    if (p.positions.pair_axes.data) {
+#pragma unroll
+      for (int i = 0; i < W; ++i) {
+        positions[i] = double(position_of(p.positions, rows.batch, rows.token, chunk.pair(i)));
+      }
+    }
+    with_inv_freq(p.angles, [&](auto turns_of) __attribute__((always_inline)) {
+#pragma unroll
+      for (int i = 0; i < W; ++i) turns[i] = fraction_of<R>(positions[i], turns_of(chunk.pair(i)));
+    });
+  }
 #pragma unroll
   for (int i = 0; i < W; ++i) {
-    const int pair = chunk.pair(i);
-    if (geometric && i % kRun == 0) {
-      // One exp2 for a run, which the host's leading frequencies then continue.
-      const double ratio = exp2(pair * series.log2_step);
-      multiple = fma(position, ratio, position * ratio * (pair * series.correction));
-    } else if (positions.pair_axes.data) {
-      multiple = double(position_of(positions, rows.batch, rows.token, pair));
-    }
-    const double frequency = geometric ? series.leading[i % kRun] : inv_freq_turns(p.angles, pair);
-    const double fraction = fma(multiple, frequency, -rint(multiple * frequency));
-    sin_cos_of_turns(R(fraction), sin.a[i], cos.a[i]);
+    sin_cos_of_turns(turns[i], sin.a[i], cos.a[i]);
     cos.b[i] = cos.a[i];
     sin.b[i] = sin.a[i];
   }

@@ -13,6 +13,8 @@ namespace rope::gpu {
 
 constexpr int kWidestAccess = 16;  // bytes
 constexpr int kMaxBlockThreads = 256;
+// For __launch_bounds__: 128 registers a thread. Left to itself, ptxas spills to save a few.
+constexpr int kMinBlocks = 2;
 constexpr int kHeadsInFlight = 4;  // loaded before the first is stored
 
 // Division of a number below 2^31 by a multiplication and a shift.

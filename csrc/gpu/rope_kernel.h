@@ -6,7 +6,7 @@
 namespace rope::gpu {
 
 template <class T, int W>
-__global__ void __launch_bounds__(kMaxBlockThreads)
+__global__ void __launch_bounds__(kMaxBlockThreads, kMinBlocks)
     rope_kernel(const ROPE_GRID_CONSTANT Params p, const ROPE_GRID_CONSTANT Plan plan,
                 const ROPE_GRID_CONSTANT Grid grid) {
   const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x;

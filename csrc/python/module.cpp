@@ -63,7 +63,7 @@ py::object rope(py::handle xs, py::handle options, bool inplace, bool below_auto
   call.check_positions(!is_gpu(call.device));
   if (inplace) record_write(call, xs);
   const Params& p = call.params;
-  if (p.operand_count > 0) {
+  if (p.operand_count > 0 && (p.pairs > 0 || !inplace)) {
     run_on(
         call.device, p, [&](int threads) { cpu::rope(p, threads); },
         [&](const gpu::Device& device, void* stream) { gpu::rope(p, device, stream); });

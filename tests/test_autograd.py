@@ -1,0 +1,94 @@
+"""How fused_rope takes part in eager autograd, on every back end."""
+
+import pytest
+import torch
+from parameterized import parameterized
+
+from fused_rope import fused_rope
+from fused_rope.reference import rope
+from tests.support import randn, tables, tensor
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+
+def leaf(*shape):
+    return randn(*(shape or (2, 4, 3, 8))).requires_grad_()
+
+
+def test_a_frozen_tensor_stays_frozen():
+    q, k, v = fused_rope(leaf(), randn(2, 4, 1, 8), None, base=100.0)
+    assert q.requires_grad and not k.requires_grad and v is None
+
+
+def test_an_unused_result_gets_no_gradient():
+    q, k = leaf(), leaf()
+    fused_rope(q, k, base=100.0)[1].sum().backward()
+    assert q.grad is None and k.grad is not None
+
+
+def test_the_incoming_gradient_is_not_modified():
+    for inplace in (False, True):
+        grad = randn(2, 4, 3, 8)
+        before = grad.clone()
+        fused_rope(leaf() * 1, base=100.0, inplace=inplace).backward(grad)
+        assert torch.equal(grad, before)
+
+
+def test_only_the_tables_are_saved():
+    saved, source = [], tables(4, 4)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        fused_rope(leaf(), leaf(), **source)
+    assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in source.values()]
+
+
+def test_changing_the_positions_before_backward_is_an_error():
+    positions = tensor([0, 1, 2, 3])
+    y = fused_rope(leaf(), base=100.0, positions=positions)
+    positions += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_in_place_invalidates_what_another_operation_saved():
+    y = leaf().exp()
+    with torch.no_grad():
+        fused_rope(y, base=100.0, inplace=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_tables_made_in_inference_mode_serve_training():
+    with torch.inference_mode():
+        source = tables(4, 4)
+        fused_rope(randn(2, 4, 3, 8), inplace=True, **source)
+    x = leaf()
+    (dx,) = torch.autograd.grad(fused_rope(x, **source).sum(), x)
+    (wanted,) = torch.autograd.grad(rope(x, **{n: t.clone() for n, t in source.items()}).sum(), x)
+    torch.testing.assert_close(dx, wanted)
+
+
+@parameterized.expand([(False,), (True,)])
+def test_in_place_on_slices_of_a_projection(learned):
+    x, weights, source = leaf(2, 4, 6, 8), randn(2, 4, 6, 8), tables(4, 8)
+    leaves = [x, *(t.requires_grad_() for t in source.values() if learned)]
+    qkv = x * 2
+    fused_rope(qkv[:, :, :3], qkv[:, :, 3:5], inplace=True, **source)
+    wanted = torch.cat((rope(x[:, :, :5] * 2, **source), x[:, :, 5:] * 2), 2)
+    torch.testing.assert_close(qkv, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(y, leaves, weights) for y in (qkv, wanted)))
+
+
+def test_forward_and_backward_allocate_only_their_results():
+    qkv = randn(2, 16, 6, 64).requires_grad_()
+    q, k = qkv[:, :, :4].transpose(1, 2), qkv[:, :, 4:].transpose(1, 2)
+    grads = [randn(2, 4, 16, 64), randn(2, 2, 64, 16).transpose(2, 3)]
+    source = tables(2, 16, 64, dtype=torch.bfloat16)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        torch.autograd.grad(fused_rope(q, k, layout="bhsd", **source), (q, k), grads)
+    outermost = [
+        event.name
+        for event in profile.events()
+        if event.name.startswith("aten::")
+        and not (event.cpu_parent and event.cpu_parent.name.startswith("aten::"))
+    ]
+    assert outermost == ["aten::empty_like"] * 4

@@ -1,0 +1,198 @@
+"""The GPU launch code and what makes its kernel fast, as the emulator sees them."""
+
+import contextlib
+import itertools
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from parameterized import parameterized
+
+from fused_rope import _kernels, fused_rope
+from fused_rope.reference import rope
+from tests.support import randn, scattered, tables
+
+THREAD, ADDRESS, BYTES, IS_STORE = range(4)
+
+
+class WithEmulator:
+    @pytest.fixture(autouse=True)
+    def _set_up(self, new_emulator, monkeypatch):
+        self.new_gpu, self.monkeypatch = new_emulator, monkeypatch
+        monkeypatch.setattr(_kernels, "_warned", set())
+
+
+def accesses_to(x, records):
+    start = x.untyped_storage().data_ptr()
+    inside = (records[:, ADDRESS] >= start) & (
+        records[:, ADDRESS] < start + x.untyped_storage().nbytes()
+    )
+    return records[inside]
+
+
+def assert_each_byte_once(x, records):
+    """The records cover the elements of `x` once, and nothing else of its storage."""
+    counts = np.zeros(x.untyped_storage().nbytes() + 1, np.int64)
+    starts = records[:, ADDRESS] - x.untyped_storage().data_ptr()
+    np.add.at(counts, starts, 1)
+    np.add.at(counts, starts + records[:, BYTES], -1)
+    wanted = torch.zeros(x.untyped_storage().nbytes() // x.element_size(), dtype=torch.int64)
+    wanted.as_strided(x.shape, x.stride(), x.storage_offset()).fill_(1)
+    assert np.array_equal(counts.cumsum()[:-1], wanted.numpy().repeat(x.element_size()))
+
+
+def sector_use(records, together=1):
+    """Bytes moved over bytes of the 32-byte sectors touched. The nth access of each thread of a
+    warp is one instruction, and `together` successive instructions count as one."""
+    threads = records[:, THREAD]
+    nth = np.arange(len(threads)) - np.searchsorted(threads, threads)
+    sectors = np.stack((threads // 32, nth // together, records[:, ADDRESS] // 32), 1)
+    return records[:, BYTES].sum() / (32 * len(np.unique(sectors, axis=0)))
+
+
+def llama(layout="bshd", head_dim=128, dtype=torch.bfloat16):
+    q, k = randn(2, 8, 32, head_dim, dtype=dtype), randn(2, 8, 8, head_dim, dtype=dtype)
+    if layout == "transposed":
+        return [q.transpose(1, 2), k.transpose(1, 2)], "bhsd"
+    if layout == "packed":
+        qkv = randn(2, 8, 48, head_dim, dtype=dtype)
+        return [qkv[:, :, :32], qkv[:, :, 32:40]], "bshd"
+    order = ["bshd".index(axis) for axis in layout]
+    return [x.permute(order).contiguous() for x in (q, k)], layout
+
+
+class TestMemoryTraffic(WithEmulator):
+    def traffic(self, xs, multiprocessors=0, **keywords):
+        gpu = self.new_gpu(multiprocessors=multiprocessors)
+        ys, records = gpu.trace(lambda: fused_rope(*xs, **keywords))
+        assert gpu.state.launches == 1
+        return ys, records
+
+    @parameterized.expand(
+        [
+            *[(layout, 128, {}) for layout in ("bshd", "sbhd", "bhsd", "transposed", "packed")],
+            *[("bshd", head_dim, {}) for head_dim in (64, 80, 96, 256)],
+            *[("bshd", head_dim, {"interleaved": True}) for head_dim in (64, 96, 128)],
+            ("bshd", 192, {"rotary_start": 128}),
+            ("bshd", 192, {"rotary_start": 128, "interleaved": True}),
+            ("bshd", 128, {"rotary_dim": 64}),
+        ]
+    )
+    def test_each_byte_moves_once_in_whole_sectors(self, layout, head_dim, keywords):
+        pairs = keywords.get("rotary_dim", head_dim - keywords.get("rotary_start", 0)) // 2
+        for dtype, multiprocessors in [
+            (torch.bfloat16, 0),
+            (torch.bfloat16, 132),
+            (torch.float32, 0),
+        ]:
+            xs, name = llama(layout, head_dim, dtype)
+            source = tables(8, pairs)
+            ys, records = self.traffic(xs, multiprocessors, layout=name, **keywords, **source)
+            # Four adjacent float32 channels are two pairs, whose table values take only 8 bytes.
+            narrow = dtype == torch.float32 and keywords.get("interleaved")
+            assert set(accesses_to(source["cos"], records)[:, BYTES]) == {8 if narrow else 16}
+            loads, stores = records[records[:, IS_STORE] == 0], records[records[:, IS_STORE] == 1]
+            if layout == "packed":
+                xs = [xs[0]._base[:, :, :40]]
+            for x, made in [*((x, loads) for x in xs), *((y, stores) for y in ys)]:
+                own = accesses_to(x, made)
+                assert set(own[:, BYTES]) == {16}
+                assert_each_byte_once(x, own)
+                if head_dim == 80 and dtype == torch.bfloat16:
+                    # Halves of 80 bytes meet inside a sector, which a head's two accesses share.
+                    # Where a head lies across two warps, both may touch one.
+                    assert sector_use(own, together=2) > 0.95
+                else:
+                    assert sector_use(own) == 1
+            assert sum(len(accesses_to(y, stores)) for y in ys) == len(stores)
+
+    def test_in_place_touches_only_the_rotated_channels(self):
+        (q, _), _ = llama(head_dim=192)
+        _, records = self.traffic([q], base=1e4, rotary_start=128, inplace=True)
+        for is_store in (0, 1):
+            assert_each_byte_once(q[..., 128:], records[records[:, IS_STORE] == is_store])
+
+    def test_a_table_row_is_read_once_for_four_heads(self):
+        xs, source = llama()[0], tables(8, 64)
+        _, records = self.traffic(xs, **source)
+        assert accesses_to(source["cos"], records)[:, BYTES].sum() == 2 * source["cos"].nbytes * 10
+
+    def test_one_token_gets_a_thread_for_each_chunk_of_each_head(self):
+        xs = [x[:1, :1] for x in llama()[0]]
+        _, records = self.traffic(xs, 132, base=1e4)
+        assert len(np.unique(records[:, THREAD])) == 40 * 8
+
+    def test_threads_follow_the_tokens_when_those_are_consecutive(self):
+        k = scattered(randn(2, 4, 64, 32), order=(0, 1, 3, 2))
+        _, records = self.traffic([k], base=1e4, layout="bhsd")
+        assert sector_use(records) == 1
+
+    @parameterized.expand(itertools.product([(0, 16), (8, 16), (4, 8), (2, 4), (1, 2)], range(2)))
+    def test_accesses_are_as_wide_as_the_addresses_allow(self, offset_and_bytes, which):
+        xs, source = llama()[0], tables(8, 64)
+        xs[which] = scattered(xs[which], offset=offset_and_bytes[0])
+        source["sin"] = scattered(source["sin"], offset=1)  # narrows only its own accesses
+        _, records = self.traffic(xs, **source)
+        assert set(accesses_to(xs[which], records)[:, BYTES]) == {offset_and_bytes[1]}
+
+
+class TestLaunch(WithEmulator):
+    def test_empty_work_launches_nothing(self):
+        gpu = self.new_gpu()
+        fused_rope(randn(0, 4, 2, 8), randn(0, 4, 1, 8), base=1e4)
+        fused_rope(randn(1, 4, 2, 8), base=1e4, rotary_dim=0, inplace=True)
+        assert gpu.state.launches == 0
+
+    def test_backward_is_one_launch(self):
+        gpu = self.new_gpu()
+        xs = [randn(2, 4, heads, 8).requires_grad_() for heads in (4, 2, 2)]
+        sum(y.sum() for y in fused_rope(*xs, base=1e4)).backward()
+        assert gpu.state.launches == 2
+
+    def test_a_failed_launch_is_an_error_and_spoils_no_later_one(self):
+        gpu, x = self.new_gpu(), randn(2, 4, 2, 8)
+        gpu.state.launch_error = 9
+        with pytest.raises(RuntimeError, match="launch failed: invalid configuration"):
+            fused_rope(x, base=1e4)
+        gpu.state.launch_error = 0
+        torch.testing.assert_close(fused_rope(x, base=1e4), rope(x, base=1e4))
+
+    def test_the_device_is_switched_only_when_it_is_not_current(self):
+        gpu, switches = self.new_gpu(), []
+
+        @contextlib.contextmanager
+        def guard(index):
+            switches.append(index)
+            previous, gpu.state.current_device = gpu.state.current_device, index
+            yield
+            gpu.state.current_device = previous
+
+        self.monkeypatch.setattr(torch.cuda, "device", guard)
+        fused_rope(randn(2, 4, 2, 8), base=1e4)
+        assert switches == []
+        gpu.state.current_device = 1
+        fused_rope(randn(2, 4, 2, 8), base=1e4)
+        assert (switches, gpu.state.launch_device, gpu.state.current_device) == ([0], 0, 1)
+        gpu.state.launch_error = 9
+        with pytest.raises(RuntimeError, match="launch failed"):
+            fused_rope(randn(2, 4, 2, 8), base=1e4)
+        assert gpu.state.current_device == 1
+
+    @parameterized.expand(
+        [("driver_error", 35, "driver is too old"), ("image_error", 209, "no kernel image")]
+    )
+    def test_an_unusable_gpu_warns_once_and_runs_the_reference(self, fault, code, message):
+        gpu, x = self.new_gpu(), randn(2, 4, 2, 8)
+        setattr(gpu.state, fault, code)
+        self.monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+        wanted = rope(x, base=1e4)
+        with pytest.warns(RuntimeWarning, match=message):
+            assert torch.equal(fused_rope(x, base=1e4), wanted)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            leaf = x.clone().requires_grad_()
+            fused_rope(leaf, base=1e4).backward(wanted)
+            torch.testing.assert_close(leaf.grad, x)
+            assert torch.equal(fused_rope(x, base=1e4, inplace=True), wanted)
+        assert torch.equal(x, wanted) and gpu.state.launches == 0
