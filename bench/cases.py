@@ -1,0 +1,135 @@
+"""What is timed: shapes, modes and sizes, and the tensors for each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_rope import reference
+
+BASE = 500_000.0
+DTYPES = ("float32", "bfloat16", "float16")
+# New outputs; into the inputs; the backward pass alone; forward and backward.
+MODES = ("forward", "inplace", "backward", "train")
+
+Step = Callable[..., Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Shape:
+    head_dim: int = 128
+    heads: tuple[int, int] = (32, 8)
+    rotary_start: int = 0
+    layout: str = "bshd"
+    stored_as: str | None = None  # the order in memory, when it is not `layout`
+    batch: int = 1
+    interleaved: bool = False
+    angles: str = "table"  # float32 [S, R/2]; or "base"; or "hf", [B, S, R] in the tensors' dtype
+
+
+SHAPES = {
+    "llama": Shape(),
+    "computed": Shape(angles="base"),
+    "interleaved": Shape(interleaved=True),
+    "sbhd": Shape(layout="sbhd", batch=4),
+    "bhsd": Shape(layout="bhsd"),
+    "thd": Shape(layout="thd"),
+    "hf": Shape(layout="bhsd", stored_as="bshd", angles="hf"),
+    "d64": Shape(64),
+    "d80": Shape(80),
+    "d96": Shape(96),
+    "d256": Shape(256, (16, 8)),
+    "deepseek": Shape(192, (32, 1), rotary_start=128, interleaved=True),
+}
+# The same bytes as "llama", asked for in another way.
+VARIANTS = ("computed", "interleaved", "sbhd", "bhsd", "thd", "hf")
+
+
+@dataclass(frozen=True)
+class Case:
+    shape: str
+    mode: str
+    dtype: str
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.shape} {self.mode} {self.dtype} {self.tokens}"
+
+
+def usual_tokens(shape: str, mode: str, on_gpu: bool, quick: bool) -> tuple[int, ...]:
+    """The sizes to run unless others are asked for. `quick` leaves those that have a target."""
+    large = 16_384 if on_gpu else 512
+    if shape != "llama":
+        if quick and not on_gpu:
+            return (large,) if mode == "forward" and shape in VARIANTS else ()
+        return (large,) if mode in ("forward", "backward") else ()
+    if not quick and mode in ("forward", "inplace"):
+        return (1, 8, 64, 512, 4096, 16_384, 40_960, 65_536)
+    if on_gpu:
+        return {"train": (2048,), "backward": (large,)}.get(mode, (1, 64, large, 65_536))
+    sizes = {"forward": (1, 512, 4096), "inplace": (4096, 40_960), "backward": (512,)}
+    return sizes.get(mode, () if quick else (512, 4096))
+
+
+class Problem:
+    """A case's tensors and the keywords of its call."""
+
+    def __init__(self, case: Case, device: str) -> None:
+        self.case, self.device = case, device
+        self.shape = shape = SHAPES[case.shape]
+        self.dtype: torch.dtype = getattr(torch, case.dtype)
+        self.batch = shape.batch if case.tokens % shape.batch == 0 else 1
+        self.length = case.tokens // self.batch
+        self.rotary_dim = shape.head_dim - shape.rotary_start
+        # Positions start at 1, since a token at 0 would be right if it were left alone.
+        positions = torch.arange(1, self.length + 1, dtype=torch.float64, device=device)
+        channels = torch.arange(0, self.rotary_dim, 2, dtype=torch.float64, device=device)
+        angles = positions[:, None] * BASE ** (-channels / self.rotary_dim)
+        self.cos, self.sin = angles.cos().float(), angles.sin().float()
+
+        self.keywords: dict[str, Any] = {"cos": self.cos, "sin": self.sin}
+        if shape.angles == "base":
+            self.keywords = {"base": BASE, "offset": 1}
+        elif shape.angles == "hf":
+            self.keywords = {name: self.per_channel(t)[None] for name, t in self.keywords.items()}
+        self.table_bytes = sum(t.nbytes for t in self.keywords.values() if isinstance(t, Tensor))
+        usual = Shape()
+        for name in ("layout", "interleaved", "rotary_start"):
+            if getattr(shape, name) != getattr(usual, name):
+                self.keywords[name] = getattr(shape, name)
+
+    def per_channel(self, table: Tensor) -> Tensor:
+        wide = table.repeat_interleave(2, -1) if self.shape.interleaved else table.repeat(1, 2)
+        return wide.to(self.dtype)
+
+    def inputs(self) -> list[Tensor]:
+        """A new q and k."""
+        stored = self.shape.stored_as or self.shape.layout
+        order = [stored.index(axis) for axis in self.shape.layout]
+        xs = []
+        for heads in self.shape.heads:
+            sizes = {"b": self.batch, "s": self.length, "t": self.length, "h": heads}
+            shape = [*(sizes[axis] for axis in stored[:-1]), self.shape.head_dim]
+            x = torch.empty(shape, dtype=self.dtype, device=self.device).uniform_(-1, 1)
+            xs.append(x.permute(order))
+        return xs
+
+    def bytes_moved(self) -> int:
+        """By an ideal kernel, tables included."""
+        channels = self.rotary_dim if self.case.mode == "inplace" else self.shape.head_dim
+        once = 2 * self.case.tokens * sum(self.shape.heads) * channels * self.dtype.itemsize
+        return (once + self.table_bytes) * (2 if self.case.mode == "train" else 1)
+
+    def reference(self, *xs: Tensor) -> Sequence[Tensor]:
+        ys: Sequence[Tensor] = reference.rope(*xs, **self.keywords)
+        return ys
+
+    def as_bshd(self, x: Tensor) -> Tensor:
+        layout = self.shape.layout
+        return x[None] if layout == "thd" else x.permute([layout.index(axis) for axis in "bshd"])
+
+    def from_bshd(self, x: Tensor) -> Tensor:
+        layout = self.shape.layout
+        return x[0] if layout == "thd" else x.permute(["bshd".index(axis) for axis in layout])

@@ -1,0 +1,98 @@
+"""Results as text, JSON and a plot."""
+
+import dataclasses
+import json
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from bench.measure import Result
+from bench.targets import Verdict
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    name = model[1] if model else platform.machine()
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def table(result: Result) -> str:
+    """Bandwidth is by graph replay on a GPU. Every contender is credited with the ideal bytes."""
+    times = result.replay or result.wall
+    copy_rate = result.copy_bytes / times["copy_"].microseconds
+    replay = f"{'replay us':>20}" if result.replay else ""
+    lines = [f"  {'':<12}{'wall us':>20}{replay}{'GB/s':>9}{'of copy':>9}{'peak MB':>10}"]
+    for name in result.wall:
+        line = f"  {name:<12}"
+        for clock in filter(None, (result.wall, result.replay)):
+            t = clock.get(name)
+            line += f"{t.microseconds:>13.2f} ±{t.spread / 2:>5.1%}" if t else " " * 20
+        if name in times and name not in ("one element", "plain case"):
+            moved = result.copy_bytes if name in ("copy_", "clone") else result.bytes_moved
+            rate = moved / times[name].microseconds
+            line += f"{rate / 1e3:>9.1f}{rate / copy_rate:>9.0%}"
+        if name in result.peak_bytes:
+            line += f"{result.peak_bytes[name] / 1e6:>10.2f}"
+        lines.append(line)
+    lines += [f"  {name:<12}FAILED {reason}" for name, reason in result.failures.items()]
+    return "\n".join(lines)
+
+
+def summary(verdicts: list[Verdict]) -> str:
+    lines = [
+        f"{'met ' if v.met else 'MISS'}  {v.case:<36}{v.measure:<34}{v.value:>7.2f}  "
+        f"{'<=' if v.is_upper_limit else '>='} {v.limit:.3g}"
+        for v in verdicts
+    ]
+    return "\n".join([*lines, f"{sum(v.met for v in verdicts)} of {len(verdicts)} targets met"])
+
+
+def write_json(
+    path: Path, about: dict[str, object], results: list[Result], verdicts: list[Verdict]
+) -> None:
+    content = about | {
+        "results": [dataclasses.asdict(result) for result in results],
+        "targets": [dataclasses.asdict(verdict) | {"met": verdict.met} for verdict in verdicts],
+    }
+    path.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def plot(path: Path, title: str, results: list[Result]) -> None:
+    """Time as a multiple of a copy's, against tokens: a panel for each series of cases."""
+    from matplotlib.figure import Figure
+
+    series: dict[str, list[Result]] = {}
+    for result in sorted(results, key=lambda r: (r.case.mode, r.case.tokens)):
+        series.setdefault(str(result.case).rsplit(" ", 1)[0], []).append(result)
+    longest = max(map(len, series.values()))
+    series = {name: found for name, found in series.items() if 2 * len(found) > longest}
+    columns = min(len(series), 2)
+    rows = -(-len(series) // columns)
+    figure = Figure(figsize=(5.5 * columns, 3.4 * rows + 0.8), layout="constrained")
+    names = list(dict.fromkeys(n for found in series.values() for r in found for n in r.wall))
+    lines = {}
+    for i, (label, found) in enumerate(series.items()):
+        axes = figure.add_subplot(rows, columns, i + 1, xscale="log", yscale="log", title=label)
+        clocks = {r.case.tokens: r.replay or r.wall for r in found}
+        for color, name in enumerate(names):
+            points = [
+                (n, t[name].microseconds / t["copy_"].microseconds)
+                for n, t in clocks.items()
+                if name in t
+            ]
+            if points:
+                width = 3 if name == "fused_rope" else 1.2
+                (lines[name],) = axes.plot(
+                    *zip(*points, strict=True), ".-", color=f"C{color}", linewidth=width
+                )
+        axes.set(xlabel="tokens", ylabel="time / copy_ (lower is better)")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.grid(alpha=0.3)
+    figure.suptitle(title)
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=4 * columns)
+    figure.savefig(path, dpi=80)

@@ -1,0 +1,206 @@
+"""The contenders. Each gets its inputs and tables in the form it likes best, outside the timing."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.cases import BASE, Problem, Step
+from fused_rope import fused_rope
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+@dataclass
+class Entry:
+    step: Step
+    into: Callable[[Tensor], Tensor] = _same  # from the problem's form of a tensor to the step's
+    back: Callable[[Tensor], Tensor] = _same
+
+
+@dataclass(frozen=True)
+class Rival:
+    enter: Callable[[Problem], Entry | None]  # None for a problem that it does not do
+    package: str = "torch"
+    devices: tuple[str, ...] = ("cpu", "cuda")
+
+    def is_installed(self) -> bool:
+        return importlib.util.find_spec(self.package) is not None
+
+
+def ours(p: Problem) -> Entry:
+    keywords = p.keywords | ({"inplace": True} if p.case.mode == "inplace" else {})
+    return Entry(partial(fused_rope, **keywords))
+
+
+def _written_back(step: Step, p: Problem) -> Step:
+    if p.case.mode != "inplace":
+        return step
+    return lambda *xs: [x.copy_(y) for x, y in zip(xs, step(*xs), strict=True)]
+
+
+def reference(p: Problem) -> Entry | None:
+    return None if p.case.mode == "inplace" else Entry(p.reference)
+
+
+def eager_rotation(p: Problem) -> Callable[[Tensor], Tensor]:
+    """As models write it, with tables in the tensors' dtype."""
+    cos, sin = (p.from_bshd(p.per_channel(t)[None, :, None]) for t in (p.cos, p.sin))
+    start, interleaved = p.shape.rotary_start, p.shape.interleaved
+
+    def rotate(x: Tensor) -> Tensor:
+        if interleaved:
+            partner = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+        else:
+            first, second = x.chunk(2, -1)
+            partner = torch.cat((-second, first), -1)
+        return x * cos + partner * sin
+
+    if start == 0:
+        return rotate
+    return lambda x: torch.cat((x[..., :start], rotate(x[..., start:])), -1)
+
+
+def eager(p: Problem) -> Entry:
+    rotate = eager_rotation(p)
+    return Entry(_written_back(lambda q, k: (rotate(q), rotate(k)), p))
+
+
+def compiled(enter: Callable[[Problem], Entry], p: Problem) -> Entry:
+    torch.compiler.reset()
+    return Entry(torch.compile(enter(p).step, fullgraph=True, dynamic=False))
+
+
+def onnx_runtime(p: Problem) -> Entry | None:
+    """It has no bfloat16 kernel on the CPU, so it gets float16, which is as many bytes."""
+    if p.case.mode not in ("forward", "inplace") or p.shape.rotary_start or p.shape.batch > 1:
+        return None
+    import onnx
+    import onnxruntime
+
+    dtype = torch.float32 if p.dtype == torch.float32 else torch.float16
+    element = onnx.TensorProto.FLOAT if dtype == torch.float32 else onnx.TensorProto.FLOAT16
+    heads_first = p.shape.layout == "bhsd" and not p.shape.stored_as
+    constants = {"cos": p.cos.to(dtype), "sin": p.sin.to(dtype), "at": torch.arange(p.length)[None]}
+    node = partial(onnx.helper.make_node, "RotaryEmbedding", interleaved=int(p.shape.interleaved))
+    graph = onnx.helper.make_graph(
+        [
+            node([name, *constants], [f"{name}_out"], num_heads=heads)
+            for name, heads in zip("qk", p.shape.heads, strict=True)
+        ],
+        "rope",
+        [onnx.helper.make_tensor_value_info(name, element, None) for name in "qk"],
+        [onnx.helper.make_tensor_value_info(f"{name}_out", element, None) for name in "qk"],
+        [onnx.numpy_helper.from_array(t.numpy(), name) for name, t in constants.items()],
+    )
+    model = onnx.helper.make_model(
+        graph, opset_imports=[onnx.helper.make_opsetid("", 23)], ir_version=11
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Otherwise its idle threads spin on through the next contender's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+
+    def into(x: Tensor) -> Any:
+        return (x if heads_first else p.as_bshd(x).flatten(2)).to(dtype).numpy()
+
+    def back(y: Any) -> Tensor:
+        x = torch.from_numpy(y)
+        return x if heads_first else p.from_bshd(x.unflatten(2, (-1, p.shape.head_dim)))
+
+    def in_place(*xs: Any) -> Sequence[Any]:
+        binding = session.io_binding()
+        for name, x in zip("qk", xs, strict=True):
+            value = onnxruntime.OrtValue.ortvalue_from_numpy(x)
+            binding.bind_ortvalue_input(name, value)
+            binding.bind_ortvalue_output(f"{name}_out", value)
+        session.run_with_iobinding(binding)
+        return xs
+
+    if p.case.mode == "inplace":
+        return Entry(in_place, into, back)
+    return Entry(lambda q, k: session.run(None, {"q": q, "k": k}), into, back)
+
+
+def liger(p: Problem) -> Entry | None:
+    """It always overwrites its inputs, so it does not enter for new outputs."""
+    if p.case.mode == "forward" or p.shape.interleaved or p.shape.rotary_start:
+        return None
+    from liger_kernel.transformers.rope import liger_rotary_pos_emb
+
+    cos, sin = p.per_channel(p.cos)[None], p.per_channel(p.sin)[None]
+    return Entry(
+        lambda q, k: liger_rotary_pos_emb(q, k, cos, sin),
+        lambda x: p.as_bshd(x).transpose(1, 2),
+        lambda y: p.from_bshd(y.transpose(1, 2)),
+    )
+
+
+def one_tensor_at_a_time(module: str, p: Problem) -> Entry | None:
+    """flash-attn, and quack, which has the same signature."""
+    if p.shape.rotary_start:
+        return None
+    rotate = partial(
+        importlib.import_module(module).apply_rotary_emb,
+        cos=p.cos.to(p.dtype),
+        sin=p.sin.to(p.dtype),
+        interleaved=p.shape.interleaved,
+        inplace=p.case.mode == "inplace",
+    )
+    return Entry(lambda q, k: (rotate(q), rotate(k)), p.as_bshd, p.from_bshd)
+
+
+def flashinfer(p: Problem) -> Entry | None:
+    token_major = (p.shape.stored_as or p.shape.layout) in ("bshd", "thd")
+    if p.case.mode not in ("forward", "inplace") or p.shape.rotary_start or not token_major:
+        return None
+    from flashinfer import rope
+
+    head_dim, interleaved = p.shape.head_dim, p.shape.interleaved
+    inplace, computes = p.case.mode == "inplace", p.shape.angles == "base"
+    positions = torch.arange(p.length, dtype=torch.int32, device=p.device) + computes
+    cache = torch.cat((p.cos, p.sin), -1)
+
+    def with_table(q: Tensor, k: Tensor) -> Any:
+        rotate = (
+            rope.apply_rope_with_cos_sin_cache_inplace
+            if inplace
+            else rope.apply_rope_with_cos_sin_cache
+        )
+        return rotate(positions, q, k, head_dim, cache, not interleaved) or (q, k)
+
+    def computed(q: Tensor, k: Tensor) -> Any:
+        rotate = rope.apply_rope_pos_ids_inplace if inplace else rope.apply_rope_pos_ids
+        return rotate(q, k, positions, interleave=interleaved, rope_theta=BASE) or (q, k)
+
+    return Entry(
+        computed if computes else with_table,
+        lambda x: p.as_bshd(x)[0].flatten(2 if computes else 1),
+        lambda y: p.from_bshd(y.view(1, p.length, -1, head_dim)),
+    )
+
+
+GPU = ("cuda",)
+RIVALS = {
+    "fused_rope": Rival(ours),
+    "reference": Rival(reference),
+    "eager": Rival(eager),
+    "compile": Rival(partial(compiled, eager)),
+    "onnxruntime": Rival(onnx_runtime, "onnxruntime", ("cpu",)),
+    "liger": Rival(liger, "liger_kernel", GPU),
+    "flash-attn": Rival(
+        partial(one_tensor_at_a_time, "flash_attn.layers.rotary"), "flash_attn", GPU
+    ),
+    "flashinfer": Rival(flashinfer, "flashinfer", GPU),
+    "quack": Rival(partial(one_tensor_at_a_time, "quack.rotary"), "quack", GPU),
+}

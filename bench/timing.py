@@ -1,0 +1,98 @@
+"""Times contenders in turns, so that a noisy moment falls on all of them alike."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+Call = Callable[[], object]
+Sampler = Callable[[], float]  # seconds per call
+
+SAMPLE_SECONDS = 0.01
+SECONDS_EACH = 1.5  # a slow contender leaves early, but not before three rounds
+
+
+@dataclass
+class Timing:
+    microseconds: float  # the median
+    spread: float  # the interquartile range, as a share of the median
+
+    @staticmethod
+    def of(seconds: list[float]) -> "Timing":
+        low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
+        return Timing(median * 1e6, (high - low) / median)
+
+
+def in_turns(samplers: dict[str, Sampler], rounds: int) -> dict[str, Timing]:
+    samples: dict[str, list[float]] = {name: [] for name in samplers}
+    spent = dict.fromkeys(samplers, 0.0)
+    for turn in range(max(rounds, 3)):
+        for name, sample in samplers.items():
+            if turn < 3 or spent[name] < SECONDS_EACH:
+                start = time.perf_counter()
+                samples[name].append(sample())
+                spent[name] += time.perf_counter() - start
+    return {name: Timing.of(seconds) for name, seconds in samples.items()}
+
+
+def wall_clock(calls: Sequence[Call], device: str) -> Sampler:
+    """`calls` do the same work on different buffers, and are taken in rotation."""
+
+    def run(count: int) -> float:
+        todo = list(itertools.islice(itertools.cycle(calls), count))
+        wait()
+        start = time.perf_counter()
+        for call in todo:
+            call()
+        wait()
+        return (time.perf_counter() - start) / count
+
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    once = run(1)
+    if once > 10 * SAMPLE_SECONDS:
+        return lambda: run(1)
+    count = max(int(SAMPLE_SECONDS / run(3)), 1)
+
+    def sample() -> float:
+        run(count // 4 + 1)  # the previous contender has had the caches and the threads
+        return run(count)
+
+    return sample
+
+
+def graph_replay(calls: Sequence[Call], evict_cache: Call) -> Sampler:
+    """GPU time alone, by events around one graph that holds all of `calls`."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        for call in calls:
+            call()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def sample() -> float:
+        evict_cache()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / len(calls)
+
+    sample()
+    return sample
+
+
+def peak_bytes(call: Call, device: str) -> int:
+    """The most that a call holds at once from torch's allocator, its results included."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    assert profile.kineto_results is not None
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+    return max(itertools.accumulate(changes), default=0)
