@@ -1,0 +1,48 @@
+# Every target but gpu-check sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
+CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+
+.PHONY: run test test-slow sanitize bench lint format build gpu-check
+
+run: build  ## the self-check, with a timing
+	$(BIN)/python -m fused_rope
+
+test: build  ## the test matrix, on every back end that this machine has
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: build  ## machine code, other compilers and processors, packaging, a real model
+	$(PYTEST) -m slow $(ARGS)
+
+# libstdc++ is loaded early so that ASan can intercept exceptions in a Python that does not link it.
+sanitize: build  ## the emulated and CPU kernels under ASan and UBSan
+	$(BIN)/python -c 'from tests.emulator import build; build(True, True); build(False, True)'
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
+	$(PYTEST) --sanitize --capture=sys -m 'kernels and not gpu' $(ARGS)
+
+bench: build
+	$(BIN)/python -m bench $(ARGS)
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/.ready
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+gpu-check:  ## offline, with the Python and torch already there
+	PYTHON=$(PYTHON) tools/gpu_check.sh $(ARGS)
+
+build: $(VENV)/.ready
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+$(VENV)/.ready: requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@

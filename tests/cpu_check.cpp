@@ -1,0 +1,93 @@
+// Checks each instruction set that the processor offers against the float64 kernel, which the test
+// matrix checks against the reference. It stands alone so that it can run under qemu.
+#include <cmath>
+#include <cstdio>
+#include <random>
+#include <vector>
+
+#include "cpu/run.h"
+
+using namespace rope;
+
+constexpr int kTokens = 5, kHeads = 3;
+std::mt19937 generator;
+
+template <class T>
+struct Array {
+  std::vector<T> values;
+  std::vector<double> exact;  // the same numbers
+
+  explicit Array(size_t size) {
+    for (size_t i = 0; i < size; ++i) {
+      values.push_back(narrow<T>(std::uniform_real_distribution<float>(-1, 1)(generator)));
+      exact.push_back(widen(values.back()));
+    }
+  }
+};
+
+template <class T>
+int count_wrong(const std::vector<T>& actual, const std::vector<double>& exact, double error) {
+  const double eps = sizeof(T) == 4 ? 0x1p-23 : std::is_same<T, Half>::value ? 0x1p-10 : 0x1p-7;
+  int wrong = 0;
+  for (size_t i = 0; i < exact.size(); ++i) {
+    wrong += !(std::abs(widen(actual[i]) - exact[i]) <= std::abs(exact[i]) * eps / 2 + error);
+  }
+  return wrong;
+}
+
+// The bits of `variant` choose the pairings, the direction and the source of the angles.
+template <class T>
+int check(Dtype dtype, int pairs, int variant) {
+  Params p{};
+  p.batch = 1;
+  p.tokens = kTokens;
+  p.rotary_start = 3;
+  p.pairs = pairs;
+  p.head_dim = 2 * pairs + 20;
+  p.adjacent_in = variant & 1;
+  p.adjacent_out = variant & 2;
+  p.positions.offset = 1000;
+  p.operand_count = 1;
+  Angles& angles = p.angles;
+  angles.adjacent = variant & 3;
+  angles.transpose = variant & 4;
+  angles.source = variant & 8 ? Source::kInvFreq : Source::kTokenTable;
+  angles.per_channel = (variant & 16) && !angles.computed();
+  angles.cos_scale = angles.sin_scale = 0.75;
+
+  Array<T> x(kTokens * kHeads * p.head_dim), y(x.values.size());
+  const Array<T> cos(kTokens * 2 * pairs), sin(cos.values.size());
+  const Array<float> inv_freq(pairs);
+  const Strides strides{0, kHeads * p.head_dim, p.head_dim, 1}, rows{0, 2 * pairs, 0, 1};
+  angles.inv_freq = {inv_freq.values.data(), rows};
+  angles.cos = {cos.values.data(), rows};
+  angles.sin = {sin.values.data(), rows};
+  angles.dtype = angles.computed() ? Dtype::kFloat32 : dtype;
+
+  Params exact = p;
+  p.dtype = dtype;
+  p.operands[0] = {x.values.data(), y.values.data(), strides, strides, kHeads};
+  exact.dtype = Dtype::kFloat64;
+  exact.operands[0] = {x.exact.data(), y.exact.data(), strides, strides, kHeads};
+  cpu::rope(p, 1);
+  cpu::rope(exact, 1);
+  return count_wrong(y.values, y.exact, 6e-7);
+}
+
+int main() {
+  int failures = 0;
+  for (const std::string& name : cpu::instruction_sets()) {
+    cpu::select_instruction_set(name);
+    int wrong = 0;
+    for (int pairs : {1, 4, 7, 23, 64}) {
+      for (int variant = 0; variant < 32; ++variant) {
+        wrong += check<Half>(Dtype::kFloat16, pairs, variant);
+        wrong += check<BFloat16>(Dtype::kBFloat16, pairs, variant);
+        wrong += check<float>(Dtype::kFloat32, pairs, variant);
+      }
+    }
+    std::printf("%s: %d wrong\n", name.c_str(), wrong);
+    failures += wrong;
+  }
+  return failures != 0;
+}

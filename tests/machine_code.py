@@ -1,0 +1,74 @@
+"""Compiles the GPU kernels with the build's own flags, and disassembles them."""
+
+import dataclasses
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import filelock
+
+from tools import extension, toolchain
+
+ARCHITECTURES = {"sm_80": "8.0", "sm_90": "9.0", "sm_100": "10.0"}
+_TYPES = {
+    "NS_4HalfE": ("float16", 2),
+    "NS_8BFloat16E": ("bfloat16", 2),
+    "f": ("float32", 4),
+    "d": ("float64", 8),
+}
+
+
+@dataclasses.dataclass
+class Kernel:
+    name: str
+    dtype: str
+    access_bytes: int
+    registers: int
+    stack_bytes: int
+    opcodes: list
+
+    def __repr__(self):
+        return f"{self.name}<{self.dtype}, {self.access_bytes} bytes>"
+
+
+def tool_path():
+    """cuobjdump and nvdisasm come from their PyPI packages, or else from the toolkit."""
+    nvidia = importlib.util.find_spec("nvidia")
+    homes = [Path(p) for p in nvidia.submodule_search_locations] if nvidia else []
+    folders = [found.parent for home in homes for found in home.glob("*/bin/cuobjdump")]
+    return os.pathsep.join(
+        map(str, [*folders, Path(toolchain.find_nvcc()).parent, os.environ["PATH"]])
+    )
+
+
+@functools.cache
+def _library():
+    gpu = toolchain.cuda(toolchain.find_nvcc(), " ".join(ARCHITECTURES.values()))
+    folder = extension.ROOT / "build" / "machine-code"
+    folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder / "lock"):
+        unit = extension.gpu_unit(gpu)
+        extension.build(folder / "kernels.so", folder, [unit], toolchain.cxx(), ["-shared"])
+    return folder / "kernels.so"
+
+
+@functools.cache
+def kernels(architecture):
+    def dump(option):
+        path = tool_path()
+        command = [shutil.which("cuobjdump", path=path), option, "-arch", architecture, _library()]
+        return subprocess.check_output(command, text=True, env=os.environ | {"PATH": path})
+
+    usage = re.findall(r"Function (\w+):\s+REG:(\d+) STACK:(\d+)", dump("-res-usage"))
+    listings = dict(part.split(maxsplit=1) for part in dump("-sass").split("Function : ")[1:])
+    found = []
+    for symbol, registers, stack in usage:
+        name, element, width = re.search(r"\d([a-z_]+_kernel)I(\w+?)Li(\d+)E", symbol).groups()
+        dtype, size = _TYPES[element]
+        opcodes = re.findall(r"/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", listings[symbol])
+        found.append(Kernel(name, dtype, size * int(width), int(registers), int(stack), opcodes))
+    return found

@@ -1,0 +1,40 @@
+"""The CPU kernels on processors that this machine is not, under qemu.
+
+Needs Debian's qemu-user and g++-aarch64-linux-gnu, on x86-64.
+"""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tools import extension
+
+pytestmark = pytest.mark.slow
+
+
+def build_check(compiler, machine):
+    folder = extension.ROOT / "build" / f"cpu-check-{machine}"
+    command = [compiler, *extension.HOST_FLAGS, "-Werror"]
+    # The AVX2 object comes first, so the linker would take its copy of any shared function.
+    units = extension.cpu_units(command, machine)[::-1]
+    units.append(extension.Unit(Path(__file__).with_name("cpu_check.cpp"), command))
+    extension.build(folder / "check", folder, units, [compiler], ["-static", "-pthread"])
+    return folder / "check"
+
+
+def output(*command):
+    return subprocess.check_output(command, text=True).splitlines()
+
+
+def test_neon_matches_float64():
+    check = build_check("aarch64-linux-gnu-g++", "aarch64")
+    assert output("qemu-aarch64", check) == ["neon: 0 wrong", "portable: 0 wrong"]
+
+
+def test_the_baseline_runs_where_there_is_no_avx():
+    check = build_check("g++", "x86_64")
+    assert output("qemu-x86_64", "-cpu", "Nehalem", check) == ["portable: 0 wrong"]
+    # Nor can any other code come to use a function that was compiled for AVX2.
+    symbols = output("nm", "--demangle", "--defined-only", "-g", check.with_name("isa_avx2.o"))
+    assert symbols and all("_avx2(" in symbol for symbol in symbols)
