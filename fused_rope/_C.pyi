@@ -4,15 +4,20 @@ threaded: bool
 gpu_platform: str | None
 gpu_architectures: str
 
-def rope(
-    xs: tuple[Tensor | None, ...],
-    options: tuple[object, ...],
-    inplace: bool,
-    below_autograd: bool,
-    /,
-) -> tuple[Tensor | None, ...] | str | None:
-    """The results; or why the call was declined; or None if it is valid but xs need gradients."""
+_Fields = tuple[object, ...]
+# The results; or why the call was declined; or None if it is valid but needs gradients.
+_Outcome = tuple[Tensor | None, ...] | str | None
 
+def rope(xs: _Fields, options: _Fields, inplace: bool, below_autograd: bool, /) -> _Outcome: ...
+def norm_rope(
+    xs: _Fields, norm: _Fields, options: _Fields, below_autograd: bool, /
+) -> _Outcome: ...
+def norm_rope_backward(
+    grads: _Fields, xs: _Fields, norm: _Fields, options: _Fields, /
+) -> _Outcome: ...
+def rope_to_cache(
+    xs: _Fields, norm: _Fields, cache: _Fields, options: _Fields, below_autograd: bool, /
+) -> _Outcome: ...
 def device_problem(tensor: Tensor, /) -> str | None: ...
 def instruction_sets() -> list[str]: ...
 def select_instruction_set(name: str, /) -> None: ...

@@ -17,10 +17,11 @@ from ._options import LAYOUTS, Options, Tensors, batch_and_tokens, present
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
+NAMES = ("xs[0]", "xs[1]", "xs[2]")
 _SMALL_INTEGERS = (torch.int8, torch.uint8, torch.int16)
 
 
-def check(xs: Tensors, o: Options, names: Sequence[str] = ("xs[0]", "xs[1]", "xs[2]")) -> Options:
+def check(xs: Tensors, o: Options, names: Sequence[str] = NAMES) -> Options:
     """Checks types, shapes and devices, and returns the options with numbers as Python's own."""
     if not isinstance(o.layout, str):
         raise TypeError(f"layout is a {type(o.layout).__name__}; expected one of {LAYOUTS}")
@@ -221,8 +222,8 @@ def _check_positions(x: Tensor, o: Options, pairs: int) -> None:
         check_shape("offset", o.offset, [], [sequences])
 
 
-def check_writable(xs: Tensors, o: Options) -> None:
-    """For in place. All tensors are checked before the first is written."""
+def check_writable(xs: Tensors, o: Options, names: Sequence[str] = NAMES) -> None:
+    """All tensors are checked before the first is written."""
     if o.deinterleave:
         raise ValueError("inplace is True with deinterleave; expected an out-of-place call")
     for i, x in enumerate(xs):
@@ -231,18 +232,19 @@ def check_writable(xs: Tensors, o: Options) -> None:
         axes = zip(x.stride(), x.shape, strict=True)
         if any(stride == 0 and size > 1 for stride, size in axes) and x.numel() > 0:
             raise ValueError(
-                f"xs[{i}] is expanded, with strides {list(x.stride())}; inplace=True expects each "
-                "element to have its own memory"
+                f"{names[i]} is expanded, with strides {list(x.stride())}; expected each element "
+                "to have its own memory, since it is written in place"
             )
         if any(_same_view(x, other) for other in present(xs[:i])):
             raise ValueError(
-                f"xs[{i}] repeats an earlier tensor; inplace=True expects disjoint ones"
+                f"{names[i]} repeats an earlier tensor; expected disjoint ones, since they are "
+                "written in place"
             )
         if torch.compiler.is_dynamo_compiling():
             continue  # tracing applies torch's own rules before anything runs
         with_grad = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *o.angles()))
         if obstacle := _torch_private.inplace_obstacle(x, with_grad):
-            raise RuntimeError(f"xs[{i}] is {obstacle}, which inplace=True cannot write to")
+            raise RuntimeError(f"{names[i]} is {obstacle}, which cannot be written in place")
 
 
 def _same_view(a: Tensor, b: Tensor) -> bool:

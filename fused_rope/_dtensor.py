@@ -1,12 +1,12 @@
 """Rotates DTensors shard by shard. Each rank takes its part of the angles and positions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _reference
-from ._autograd import Rotate
 from ._options import Options, Tensors, batch_and_tokens, in_places_of, present
 
 
@@ -15,37 +15,38 @@ def _is_distributed(value: object) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 
-def any_distributed(xs: Tensors, o: Options) -> bool:
-    return any(_is_distributed(value) for value in (*xs, *o))
+def any_distributed(*values: object) -> bool:
+    return any(_is_distributed(value) for value in values)
 
 
-def localised(rotate: Rotate) -> Rotate:
-    """`rotate`, for checked DTensors."""
+def on_shards(
+    function: Callable[..., Tensors], xs: Tensors, o: Options, weights: Tensors = ()
+) -> Tensors:
+    """Applies function(xs, options, *weights) to the local parts of checked DTensors."""
+    from torch.distributed.tensor import DTensor
 
-    def rotate_shards(xs: Tensors, o: Options) -> Tensors:
-        from torch.distributed.tensor import DTensor
-
-        tensors: list[Any] = present(xs)
-        for i, x in enumerate(tensors):
-            _check_placements(f"xs[{i}]", x)
-        _reference.check_values(tensors[0], o)
-        first = tensors[0]
-        alike = all(
-            x.device_mesh == first.device_mesh and x.placements == first.placements for x in tensors
+    tensors: list[Any] = present(xs)
+    for i, x in enumerate(tensors):
+        _check_placements(f"xs[{i}]", x)
+    first = tensors[0]
+    _reference.check_values(first, o)
+    if any((x.device_mesh, x.placements) != (first.device_mesh, first.placements) for x in tensors):
+        return tuple(
+            None if x is None else on_shards(function, (x,), o, weights[i : i + 1])[0]
+            for i, x in enumerate(xs)
         )
-        ys: list[Tensor] = []
-        for group in [tensors] if alike else [[x] for x in tensors]:
-            shards = rotate(tuple(x.to_local() for x in group), _local_options(group[0], o))
-            for x, y in zip(group, present(shards), strict=True):
-                strides = torch.empty_like(x).stride()
-                ys.append(
-                    DTensor.from_local(
-                        y, x.device_mesh, x.placements, shape=x.shape, stride=strides
-                    )
-                )
-        return in_places_of(xs, ys)
-
-    return rotate_shards
+    shards = function(
+        in_places_of(xs, [x.to_local() for x in tensors]),
+        _local_options(first, o),
+        *(None if w is None else _local_part(w, "", first, o.layout) for w in weights),
+    )
+    ys: list[Tensor] = [
+        DTensor.from_local(
+            y, x.device_mesh, x.placements, shape=x.shape, stride=torch.empty_like(x).stride()
+        )
+        for x, y in zip(tensors, present(shards), strict=True)
+    ]
+    return in_places_of(xs, ys)
 
 
 def _check_placements(name: str, x: Any) -> None:

@@ -1,13 +1,19 @@
-"""Calls the kernels once autograd and every transform have had their turn."""
+"""Calls the kernels once autograd and every transform have had their turn.
+
+A call that the binding declines is checked in Python. If it is valid after all, it is tried again,
+or given to the reference on a device that has no kernels.
+"""
 
 import warnings
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from . import _checks, _native, _reference
-from ._options import Options, Tensors, present
+from . import _checks, _fused_checks, _fused_reference, _native, _reference
+from ._options import Cache, Norm, Options, Tensors, present
 
+_Fields = TypeVar("_Fields", bound=tuple[Any, ...])
 _warned: set[torch.device] = set()
 
 
@@ -15,16 +21,55 @@ def rope(xs: Tensors, o: Options, inplace: bool = False) -> Tensors:
     ys = _native.kernels.rope(xs, o, inplace, True)
     if isinstance(ys, tuple):
         return ys
-    xs = tuple(None if x is None else unwrapped(x) for x in xs)
-    o = _checks.check(xs, unwrapped_options(o))
-    first = present(xs)[0]
-    _reference.check_values(first, o)
+    xs = _unwrapped(xs)
+    o = _checks.check(xs, _unwrapped(o))
+    _reference.check_values(present(xs)[0], o)
     if inplace:
         _checks.check_writable(xs, o)
-    if has_kernels(first):
-        return accepted(_native.kernels.rope(xs, o, inplace, True))
-    ys = _reference.rope(xs, o)
+    if _has_kernels(xs):
+        return _accepted(_native.kernels.rope(xs, o, inplace, True))
+    ys = _reference.rope_unchecked(xs, o)
     return write_back(xs, ys) if inplace else ys
+
+
+def norm_rope(xs: Tensors, norm: Norm, o: Options) -> Tensors:
+    ys = _native.kernels.norm_rope(xs, norm, o, True)
+    if isinstance(ys, tuple):
+        return ys
+    xs = _unwrapped(xs)
+    norm, o = _fused_checks.check_norm(xs, _unwrapped(norm), _unwrapped(o))
+    _reference.check_values(present(xs)[0], o)
+    if _has_kernels(xs):
+        return _accepted(_native.kernels.norm_rope(xs, norm, o, True))
+    return _fused_reference.norm_rope(xs, norm, o)
+
+
+def norm_rope_backward(grads: Tensors, xs: Tensors, norm: Norm, o: Options) -> Tensors:
+    """The gradients of q and k, then of their weights."""
+    results = _native.kernels.norm_rope_backward(grads, xs, norm, o)
+    if not isinstance(results, tuple):
+        grads, xs, norm, o = _unwrapped(grads), _unwrapped(xs), _unwrapped(norm), _unwrapped(o)
+        for tensors in (xs, grads):  # their storage may have been freed since the forward pass
+            _fused_checks.check_norm(tensors, norm, o)
+        if not _has_kernels(xs):
+            return _fused_reference.norm_rope_backward(grads, xs, norm, o)
+        results = _accepted(_native.kernels.norm_rope_backward(grads, xs, norm, o))
+    return *results[:2], *(
+        None if rows is None or weight is None else rows.sum(0).to(weight.dtype)
+        for rows, weight in zip(results[2:], norm.weights(), strict=True)
+    )
+
+
+def rope_to_cache(xs: Tensors, norm: Norm, cache: Cache, o: Options) -> Tensor:
+    ys = _native.kernels.rope_to_cache(xs, norm, cache, o, True)
+    if not isinstance(ys, tuple):
+        xs, cache = _unwrapped(xs), _unwrapped(cache)
+        norm, o = _fused_checks.check_cache(xs, _unwrapped(norm), cache, _unwrapped(o))
+        _fused_reference.check_destinations(cache, o)
+        if not _has_kernels(xs):
+            return _fused_reference.rope_to_cache(xs, norm, cache, o)
+        ys = _accepted(_native.kernels.rope_to_cache(xs, norm, cache, o, True))
+    return present(ys)[0]
 
 
 def write_back(xs: Tensors, ys: Tensors) -> Tensors:
@@ -33,23 +78,24 @@ def write_back(xs: Tensors, ys: Tensors) -> Tensors:
     return xs
 
 
-def unwrapped(tensor: Tensor) -> Tensor:
+def _unwrapped(fields: _Fields) -> _Fields:
     """Down here, a subclass is only a Python type around ordinary memory."""
-    return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
+    plain = (
+        v.as_subclass(Tensor) if isinstance(v, Tensor) and type(v) is not Tensor else v
+        for v in fields
+    )
+    return getattr(fields, "_make", tuple)(plain)  # type: ignore[return-value]
 
 
-def unwrapped_options(o: Options) -> Options:
-    return o._replace(**{name: unwrapped(t) for name, t in o.tensors().items()})  # type: ignore[arg-type]
-
-
-def accepted(result: Tensors | str | None) -> Tensors:
+def _accepted(result: Tensors | str | None) -> Tensors:
     if not isinstance(result, tuple):
         raise RuntimeError(f"fused_rope's kernels declined the call: {result}")
     return result
 
 
-def has_kernels(x: Tensor) -> bool:
+def _has_kernels(xs: Tensors) -> bool:
     """Warns, once for each device, when it has none."""
+    x = present(xs)[0]
     problem = _native.kernels.device_problem(x)
     if problem is not None and x.device not in _warned:
         _warned.add(x.device)

@@ -44,6 +44,28 @@ class Options(NamedTuple):
         return head_dim - self.rotary_start if self.rotary_dim is None else self.rotary_dim
 
 
+class Norm(NamedTuple):
+    """The RMSNorm before the rotation. csrc/python/fused_arguments.h reads this and Cache."""
+
+    q_weight: Tensor | None
+    k_weight: Tensor | None
+    always: bool | None  # None: normalise the tensors that have a weight
+    eps: float
+    weight_offset: float
+
+    def weights(self) -> Tensors:
+        return self.q_weight, self.k_weight
+
+
+class Cache(NamedTuple):
+    v: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    slots: Tensor
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+
+
 def batch_and_tokens(x: Tensor, layout: str) -> tuple[int, int]:
     """Packed tokens count as a batch of one."""
     if layout == "thd":

@@ -4,14 +4,17 @@ import torch
 from torch import Tensor
 
 from . import _torch_private
-from ._options import Options, Tensors, batch_and_tokens
+from ._options import Options, Tensors, batch_and_tokens, present
 
 
 def rope(xs: Tensors, o: Options) -> Tensors:
-    first = xs[0]
-    assert first is not None
-    check_values(first, o)
-    cos, sin, padding = coefficients(first, o)
+    check_values(present(xs)[0], o)
+    return rope_unchecked(xs, o)
+
+
+def rope_unchecked(xs: Tensors, o: Options) -> Tensors:
+    """Gives NaN for a position outside the table."""
+    cos, sin, padding = coefficients(present(xs)[0], o)
     return tuple(None if x is None else finish(rotate(x, cos, sin, o), x, padding, o) for x in xs)
 
 
@@ -75,7 +78,7 @@ def coefficients(x: Tensor, o: Options) -> tuple[Tensor, Tensor, Tensor | None]:
         cos, sin = angles.cos(), angles.sin()
     elif o.cos.dim() == 2:
         positions, padding = token_positions(x, o)
-        inside = _inside(positions, o)
+        inside = in_table(positions, o)
         cos, sin = (_look_up(table, positions, inside)[:, :, None] for table in (o.cos, o.sin))
     elif o.cos.dim() == len(o.layout):
         cos, sin = to_bshd(o.cos, o.layout), to_bshd(o.sin, o.layout)
@@ -126,7 +129,7 @@ def _angles(positions: Tensor, o: Options, rotary_dim: int) -> Tensor:
     return positions.movedim(0, -1)[..., o.pair_axes].to(device).double() * frequencies
 
 
-def _inside(positions: Tensor, o: Options) -> Tensor:
+def in_table(positions: Tensor, o: Options) -> Tensor:
     assert o.cos is not None
     return (positions >= 0) & (positions < o.cos.shape[0])
 
@@ -137,9 +140,9 @@ def _look_up(table: Tensor, positions: Tensor, inside: Tensor) -> Tensor:
     return table[positions.masked_fill(~inside, 0)].masked_fill(~inside[..., None], torch.nan)
 
 
-def check_values(x: Tensor, o: Options) -> None:
+def check_values(x: Tensor, o: Options, slots: Tensor | None = None) -> None:
     """Raises for bad boundaries and positions, where the host can tell without waiting."""
-    indices = [t for t in (o.positions, o.offset, o.cu_seqlens) if isinstance(t, Tensor)]
+    indices = [t for t in (o.positions, o.offset, o.cu_seqlens, slots) if isinstance(t, Tensor)]
     if torch.compiler.is_compiling() or not all(_torch_private.can_read(t) for t in indices):
         return
     batch, tokens = batch_and_tokens(x, o.layout)
@@ -157,8 +160,9 @@ def check_values(x: Tensor, o: Options) -> None:
         return
     if indices:
         positions, padding = token_positions(x, o)
-        outside = ~_inside(positions, o) if padding is None else ~_inside(positions, o) & ~padding
-        wrong = positions[outside][:1].tolist()
+        outside = ~in_table(positions, o) if padding is None else ~in_table(positions, o) & ~padding
+        outside = outside if slots is None else outside & (slots >= 0)
+        wrong = positions.expand_as(outside)[outside][:1].tolist()
     else:
         ends = (o.offset, o.offset + tokens - 1) if isinstance(o.offset, int) else ()
         wrong = [position for position in ends if not 0 <= position < rows]

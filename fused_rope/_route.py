@@ -37,16 +37,15 @@ def rope(
 
 
 def _through_operator(xs: Tensors, o: Options, inplace: bool) -> Tensors:
-    run = _dtensor.localised(rope) if _dtensor.any_distributed(xs, o) else _ops.rope
-    if not inplace:
-        return run(xs, o)
-    if run is _ops.rope and _can_mutate(xs, o):
+    distributed = _dtensor.any_distributed(*xs, *o)
+    if inplace and not distributed and _can_mutate(xs, o):
         _ops.rope_(xs, o)
         return xs
-    # Angles that need a gradient save the inputs, which are about to be overwritten.
-    saves = torch.is_grad_enabled() and any(t.requires_grad for t in o.angles())
-    inputs = tuple(x.clone() if saves and x is not None else x for x in xs)
-    return _kernels.write_back(xs, run(inputs, o))
+    # Angles that need a gradient save the inputs, which in place are about to be overwritten.
+    clones = inplace and torch.is_grad_enabled() and any(t.requires_grad for t in o.angles())
+    inputs = tuple(x.clone() if clones and x is not None else x for x in xs)
+    ys = _dtensor.on_shards(rope, inputs, o) if distributed else _ops.rope(inputs, o)
+    return _kernels.write_back(xs, ys) if inplace else ys
 
 
 def _can_mutate(xs: Tensors, o: Options) -> bool:

@@ -19,10 +19,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 # With no multiprocessors to fill, the smallest call is planned as the largest would be: heads in
-# groups, and more than one launch.
+# groups, and more than one launch. That one also has AMD's wider warps.
 EMULATORS = {
     "emulated": {},
-    "emulated-full": {"multiprocessors": 0, "max_launch_threads": 1000},
+    "emulated-full": {"multiprocessors": 0, "max_launch_threads": 1000, "warp_size": 64},
 }
 CPUS = [f"cpu-{name}" for name in INSTALLED.instruction_sets()]
 

@@ -69,8 +69,8 @@ int check(Dtype dtype, int pairs, int variant) {
   p.operands[0] = {x.values.data(), y.values.data(), strides, strides, kHeads};
   exact.dtype = Dtype::kFloat64;
   exact.operands[0] = {x.exact.data(), y.exact.data(), strides, strides, kHeads};
-  cpu::rope(p, 1);
-  cpu::rope(exact, 1);
+  cpu::run(p, nullptr, 1);
+  cpu::run(exact, nullptr, 1);
   return count_wrong(y.values, y.exact, 6e-7);
 }
 

@@ -51,8 +51,8 @@ def _library():
     folder = extension.ROOT / "build" / "machine-code"
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / "lock"):
-        unit = extension.gpu_unit(gpu)
-        extension.build(folder / "kernels.so", folder, [unit], toolchain.cxx(), ["-shared"])
+        units = extension.gpu_units(gpu)
+        extension.build(folder / "kernels.so", folder, units, toolchain.cxx(), ["-shared"])
     return folder / "kernels.so"
 
 

@@ -105,7 +105,7 @@ def run(*command, cwd, check=True, **variables):
 
 
 def test_a_gpu_compiler_that_fails_fails_the_build(toolkit, tmp_path):
-    toolkit("nvcc", "CUDA_HOME", 'case "$*" in *launch.cu*) echo out of order; exit 1;; esac')
+    toolkit("nvcc", "CUDA_HOME", 'case "$*" in *gpu/*.cu*) echo out of order; exit 1;; esac')
     folders = ["--build-temp", tmp_path / "objects", "--build-lib", tmp_path / "lib"]
     settings = {"TORCH_CUDA_ARCH_LIST": "9.0", "MAX_JOBS": "1", "CXXFLAGS": "-O0"}
     output = run(

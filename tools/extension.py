@@ -16,12 +16,14 @@ from tools import toolchain
 
 ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
+GPU_SOURCES = sorted(CSRC.glob("gpu/*.cu"))
 
 # Contraction is off so that the source alone decides where a multiplication is fused. Trapping is
 # off so that loops with comparisons vectorise; neither changes a value.
 HOST_FLAGS = [
-    *("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wno-psabi"),
-    *("-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno", "-fopenmp-simd", f"-I{CSRC}"),
+    *("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wno-psabi"),
+    *("-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno", "-fopenmp-simd"),
+    *("-ftree-slp-vectorize", f"-I{CSRC}"),
 ]
 _INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
     "x86_64": {"avx2": ["-mavx2", "-mfma", "-mf16c"]},
@@ -48,17 +50,17 @@ def cpu_units(compiler: Sequence[str], machine: str = platform.machine()) -> lis
     units = [
         Unit(CSRC / f"cpu/isa_{name}.cpp", [*compiler, *flags]) for name, flags in sets.items()
     ]
-    return [*units, Unit(CSRC / "cpu/run.cpp", compiler)]
+    return [*units, *(Unit(CSRC / f"cpu/{name}.cpp", compiler) for name in ("walk", "run"))]
 
 
 def binding_unit(compiler: Sequence[str]) -> Unit:
     return Unit(CSRC / "python/module.cpp", [*compiler, "-DNDEBUG", *header_flags()])
 
 
-def gpu_unit(gpu: toolchain.GpuCompiler) -> Unit:
+def gpu_units(gpu: toolchain.GpuCompiler) -> list[Unit]:
     names = f'-DROPE_GPU_ARCHITECTURES="{" ".join(gpu.architectures)}"'
     flags = ["-std=c++17", "-O3", f"-I{CSRC}", names, *gpu.flags, *header_flags()]
-    return Unit(CSRC / "gpu/launch.cu", [*gpu.command, *flags])
+    return [Unit(source, [*gpu.command, *flags]) for source in GPU_SOURCES]
 
 
 def build_extension(target: Path, folder: Path, gpu: toolchain.GpuCompiler | None) -> None:
@@ -68,12 +70,12 @@ def build_extension(target: Path, folder: Path, gpu: toolchain.GpuCompiler | Non
     if "-fopenmp" not in threading:
         print(f"fused_rope: {cxx[-1]} has no OpenMP, so the CPU kernels will use one thread")
     compiler = [*cxx, *HOST_FLAGS, *threading, *shlex.split(os.environ.get("CXXFLAGS", ""))]
-    first = gpu_unit(gpu) if gpu else Unit(CSRC / "gpu/absent.cpp", compiler)
+    first = gpu_units(gpu) if gpu else [Unit(CSRC / "gpu/absent.cpp", compiler)]
     link_flags = ["-shared", *threading, *(gpu.link_flags if gpu else [])]
     if sys.platform == "darwin":
         link_flags += ["-undefined", "dynamic_lookup"]
     link_flags += shlex.split(os.environ.get("LDFLAGS", ""))
-    build(target, folder, [first, binding_unit(compiler), *cpu_units(compiler)], cxx, link_flags)
+    build(target, folder, [*first, binding_unit(compiler), *cpu_units(compiler)], cxx, link_flags)
 
 
 def build(

@@ -12,6 +12,8 @@
 #define ROPE_INLINE inline __attribute__((always_inline))
 #endif
 
+#define ROPE_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace rope {
 
 struct Half {
@@ -65,6 +67,12 @@ ROPE_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 ROPE_INLINE float quiet_nan() { return bit_cast<float>(0x7fc00000u); }
 
+// The CPU's fast roundings to bfloat16 rely on no NaN having a payload in its low half.
+template <class R>
+ROPE_INLINE R tidy_nan(R x) {
+  return x == x ? x : R(quiet_nan());
+}
+
 ROPE_INLINE double widen(double x) { return x; }
 ROPE_INLINE float widen(float x) { return x; }
 ROPE_INLINE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
@@ -78,21 +86,18 @@ ROPE_INLINE float widen(Half x) {
   return bit_cast<float>(sign | magnitude);
 }
 
-// The bits of the float with `Exponent` and `Mantissa` bits that is nearest to `magnitude`, ties to
-// even. `magnitude` is the bits of a float32 that is not negative and within the target's range.
-template <int Exponent, int Mantissa>
-ROPE_INLINE uint32_t round_magnitude(uint32_t magnitude) {
-  constexpr int kDropped = 23 - Mantissa;
-  constexpr uint32_t kRebias = uint32_t{127 - ((1 << (Exponent - 1)) - 1)} << 23;
-  if constexpr (kRebias != 0) {
-    if (magnitude < kRebias + (1u << 23)) {
-      // A subnormal: adding a number whose last place is the subnormal step does the rounding.
-      constexpr uint32_t kAnchor = kRebias + (uint32_t{kDropped + 1} << 23);
-      return bit_cast<uint32_t>(bit_cast<float>(magnitude) + bit_cast<float>(+kAnchor)) - kAnchor;
-    }
+// The bits of the float of a smaller format that is nearest to `magnitude`, ties to even.
+// `magnitude` is the bits of a float32 that is not negative and within that format's range.
+ROPE_INLINE uint32_t round_magnitude(uint32_t magnitude, int exponent_bits, int mantissa_bits) {
+  const int dropped = 23 - mantissa_bits;
+  const uint32_t rebias = uint32_t(128 - (1 << (exponent_bits - 1))) << 23;
+  if (rebias != 0 && magnitude < rebias + (1u << 23)) {
+    // A subnormal: adding a number whose last place is the subnormal step does the rounding.
+    const uint32_t anchor = rebias + (uint32_t(dropped + 1) << 23);
+    return bit_cast<uint32_t>(bit_cast<float>(magnitude) + bit_cast<float>(anchor)) - anchor;
   }
-  const uint32_t odd = (magnitude >> kDropped) & 1u;
-  return (magnitude - kRebias + (1u << (kDropped - 1)) - 1u + odd) >> kDropped;
+  const uint32_t odd = (magnitude >> dropped) & 1u;
+  return (magnitude - rebias + (1u << (dropped - 1)) - 1u + odd) >> dropped;
 }
 
 // Rounds to nearest, ties to even.
@@ -105,10 +110,10 @@ ROPE_INLINE T narrow(Real<T> x) {
     const uint32_t magnitude = bit_cast<uint32_t>(x) & 0x7fffffffu;
     if (magnitude > 0x7f800000u) return T{0x7fff};
     if constexpr (std::is_same<T, BFloat16>::value) {
-      return T{uint16_t(sign | round_magnitude<8, 7>(magnitude))};
+      return T{uint16_t(sign | round_magnitude(magnitude, 8, 7))};
     } else {
       constexpr uint32_t kBecomesInfinity = 0x47800000u;  // 65536
-      return T{uint16_t(sign | round_magnitude<5, 10>(smaller(magnitude, kBecomesInfinity)))};
+      return T{uint16_t(sign | round_magnitude(smaller(magnitude, kBecomesInfinity), 5, 10))};
     }
   }
 }

@@ -95,7 +95,11 @@ struct Params {
   Positions positions;
   Angles angles;
 
-  ROPE_INLINE int rotary_end() const { return rotary_start + 2 * pairs; }
+  // Whether neighbours in memory differ in batch rather than in token.
+  ROPE_INLINE bool batch_is_inner() const {
+    const Strides& s = operands[0].out_strides;
+    return tokens == 1 || (batch > 1 && s.batch < s.token);
+  }
 
   ROPE_INLINE int64_t heads() const {
     int64_t total = 0;

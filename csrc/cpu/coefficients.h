@@ -5,8 +5,7 @@
 #include <cmath>
 
 #include "core/positions.h"
-#include "cpu/rows.h"
-#include "cpu/tiling.h"
+#include "cpu/blocks.h"
 
 namespace rope::cpu {
 namespace {
@@ -28,12 +27,6 @@ ROPE_INLINE void sin_cos_of_turns(double turns, float& sin, float& cos) {
 ROPE_INLINE void sin_cos_of_turns(double turns, double& sin, double& cos) {
   sin = std::sin(turns * 6.283185307179586477);
   cos = std::cos(turns * 6.283185307179586477);
-}
-
-// The fast roundings to bfloat16 rely on no NaN having a payload in its low half.
-template <class R>
-ROPE_INLINE R tidy_nan(R x) {
-  return x == x ? x : R(quiet_nan());
 }
 
 // Reads `count` values `stride` apart.
@@ -64,96 +57,71 @@ ROPE_INLINE void read_members(const E* from, int64_t stride, bool adjacent, int 
   read_values<S>(from + j * step + gap, step, pairs - j, b + j);
 }
 
-template <class S, class T, class P>
-class CoefficientSource {
- public:
-  using R = Real<T>;
-
-  // `turns` has room for a double for each pair.
-  CoefficientSource(const Params& p, double* turns)
-      : p_(p), pitch_(padded(p.pairs)), turns_(p.angles.series.all) {
-    if (p.angles.source != Source::kInvFreq) return;
-    with_inv_freq(p.angles, [&](auto turns_of) {
-      for (int j = 0; j < p.pairs; ++j) turns[j] = turns_of(j);
-    });
-    turns_ = turns;
-  }
-
-  // With a value for each pair, both members share an array.
-  int64_t values_per_token() const { return coefficient_arrays(p_) * pitch_; }
-
-  ROPE_INLINE CoefficientRow<R> view(const R* values) const {
-    const R* b = p_.angles.per_channel ? values + 2 * pitch_ : values;
-    return {values, b, values + pitch_, b + pitch_};
-  }
-
-  void fill(R* values, int64_t batch, int64_t token, int64_t head) const {
-    const Angles& angles = p_.angles;
-    const int pairs = p_.pairs;
-    R *cos_a = values, *sin_a = values + pitch_;
-    R *cos_b = angles.per_channel ? values + 2 * pitch_ : values, *sin_b = cos_b + pitch_;
-    if (angles.computed()) {
-      compute(cos_a, sin_a, batch, token);
-    } else {
-      const int64_t row = table_row(p_, batch, token);
-      read(angles.cos, batch, row, head, cos_a, cos_b);
-      read(angles.sin, batch, row, head, sin_a, sin_b);
-    }
-    const R cos_scale = R(angles.cos_scale), sin_scale = R(angles.sin_scale);
-    const bool transpose = angles.transpose;
+template <class R>
+ROPE_INLINE void compute(const Params& p, const double* frequencies, int64_t batch, int64_t token,
+                         R* cos, R* sin) {
+  const auto for_each_pair = [=, pairs = p.pairs](auto position) ROPE_INLINE_LAMBDA {
 #pragma omp simd
     for (int j = 0; j < pairs; ++j) {
-      const auto k =
-          adjust<R>({cos_a[j], cos_b[j], sin_a[j], sin_b[j]}, cos_scale, sin_scale, transpose);
-      cos_a[j] = tidy_nan(k.cos_a);
-      cos_b[j] = tidy_nan(k.cos_b);
-      sin_a[j] = tidy_nan(k.sin_a);
-      sin_b[j] = tidy_nan(k.sin_b);
+      const double turns = position(j) * frequencies[j];
+      sin_cos_of_turns(turns - __builtin_rint(turns), sin[j], cos[j]);
     }
-    for (int i = 0; i < coefficient_arrays(p_); ++i)
-      Blocks<S, T, P>::arrange(values + i * pitch_, pairs);
+  };
+  if (p.positions.pair_axes.data) {
+    for_each_pair([&](int j) { return double(position_of(p.positions, batch, token, j)); });
+  } else {
+    const double position = double(position_of(p.positions, batch, token));
+    for_each_pair([=](int) { return position; });
   }
+}
 
- private:
-  ROPE_INLINE void compute(R* cos, R* sin, int64_t batch, int64_t token) const {
-    const double* frequencies = turns_;
-    const int pairs = p_.pairs;
-    const auto for_each_pair = [&](auto position) __attribute__((always_inline)) {
-#pragma omp simd
-      for (int j = 0; j < pairs; ++j) {
-        const double turns = position(j) * frequencies[j];
-        sin_cos_of_turns(turns - __builtin_rint(turns), sin[j], cos[j]);
-      }
-    };
-    if (p_.positions.pair_axes.data) {
-      for_each_pair([&](int j) { return double(position_of(p_.positions, batch, token, j)); });
+template <class S, class R>
+void look_up(const Params& p, const Table& table, int64_t batch, int64_t row, int64_t head, R* a,
+             R* b) {
+  if (row < 0) {  // only if another thread has changed the positions since they were checked
+    for (int j = 0; j < p.pairs; ++j) a[j] = b[j] = quiet_nan();
+    return;
+  }
+  with_dtype(p.angles.dtype, [&](auto element) ROPE_INLINE_LAMBDA {
+    const auto* from =
+        static_cast<const decltype(element)*>(table.data) + table.strides.row(batch, row, head);
+    if (p.angles.per_channel) {
+      read_members<S>(from, table.strides.channel, p.angles.adjacent, p.pairs, a, b);
     } else {
-      for_each_pair(
-          [position = double(position_of(p_.positions, batch, token))](int) { return position; });
+      read_values<S>(from, table.strides.channel, p.pairs, a);
     }
-  }
+  });
+}
 
-  ROPE_INLINE void read(const Table& table, int64_t batch, int64_t row, int64_t head, R* a,
-                        R* b) const {
-    if (row < 0) {  // only if another thread has changed the positions since they were checked
-      for (int j = 0; j < p_.pairs; ++j) a[j] = b[j] = quiet_nan();
-      return;
+template <class S, class R>
+void fill_coefficients(const Workspace& w, int index, int64_t batch, int64_t token, int64_t head) {
+  const Params& p = w.params;
+  const Angles& angles = p.angles;
+  const int pairs = p.pairs;
+  const Coefficients<R*> k = w.coefficients_of<R>(index);
+  if (angles.computed()) {
+    compute(p, w.frequencies, batch, token, k.cos_a, k.sin_a);
+  } else {
+    const int64_t row = table_row(p, batch, token);
+    look_up<S>(p, angles.cos, batch, row, head, k.cos_a, k.cos_b);
+    look_up<S>(p, angles.sin, batch, row, head, k.sin_a, k.sin_b);
+  }
+  const R cos_scale = R(angles.cos_scale), sin_scale = R(angles.sin_scale);
+  with_flag(angles.transpose, [&](auto transpose) ROPE_INLINE_LAMBDA {
+#pragma omp simd
+    for (int j = 0; j < pairs; ++j) {
+      const auto adjusted = adjust<R>({k.cos_a[j], k.cos_b[j], k.sin_a[j], k.sin_b[j]}, cos_scale,
+                                      sin_scale, transpose);
+      k.cos_a[j] = tidy_nan(adjusted.cos_a);
+      k.cos_b[j] = tidy_nan(adjusted.cos_b);
+      k.sin_a[j] = tidy_nan(adjusted.sin_a);
+      k.sin_b[j] = tidy_nan(adjusted.sin_b);
     }
-    with_dtype(p_.angles.dtype, [&](auto element) __attribute__((always_inline)) {
-      const auto* from =
-          static_cast<const decltype(element)*>(table.data) + table.strides.row(batch, row, head);
-      if (p_.angles.per_channel) {
-        read_members<S>(from, table.strides.channel, p_.angles.adjacent, p_.pairs, a, b);
-      } else {
-        read_values<S>(from, table.strides.channel, p_.pairs, a);
-      }
-    });
+  });
+  for (int i = 0; w.kernels.even_odd_pairs && i < coefficient_arrays(p); ++i) {
+    to_even_odd<S>(k.cos_a + i * padded(pairs), pairs);
   }
-
-  const Params& p_;
-  const int64_t pitch_;
-  const double* turns_;
-};
+}
 
 }  // namespace
 }  // namespace rope::cpu

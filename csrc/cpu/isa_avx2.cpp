@@ -1,10 +1,8 @@
-#include "cpu/rope_kernel.h"
+#include "cpu/select.h"
 #include "cpu/simd_avx2.h"
 
 namespace rope::cpu {
 
-void rope_avx2(const Params& p, const Tiling& tiling, int64_t begin, int64_t end, char* scratch) {
-  rope_tokens<Avx2>(p, tiling, begin, end, scratch);
-}
+Kernels kernels_avx2(const Params& params) { return select_kernels<Avx2>(params); }
 
 }  // namespace rope::cpu

@@ -1,10 +1,8 @@
-#include "cpu/rope_kernel.h"
+#include "cpu/select.h"
 #include "cpu/simd_neon.h"
 
 namespace rope::cpu {
 
-void rope_neon(const Params& p, const Tiling& tiling, int64_t begin, int64_t end, char* scratch) {
-  rope_tokens<Neon>(p, tiling, begin, end, scratch);
-}
+Kernels kernels_neon(const Params& params) { return select_kernels<Neon>(params); }
 
 }  // namespace rope::cpu

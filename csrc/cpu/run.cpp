@@ -8,21 +8,16 @@
 #include <atomic>
 #include <stdexcept>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
-#include "cpu/tiling.h"
+#include "cpu/walk.h"
 
 namespace rope::cpu {
 namespace {
 
 constexpr int64_t kElementsPerThread = 32 * 1024;
-constexpr int kMaxTileTokens = 64;
 
 struct InstructionSet {
   const char* name;
-  Worker* rope;
+  Kernels (*kernels)(const Params&);
 };
 
 std::vector<InstructionSet> detect() {
@@ -31,12 +26,12 @@ std::vector<InstructionSet> detect() {
   __builtin_cpu_init();
   // Every processor with these two has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    sets.push_back({"avx2", rope_avx2});
+    sets.push_back({"avx2", kernels_avx2});
   }
 #elif defined(__aarch64__)
-  sets.push_back({"neon", rope_neon});
+  sets.push_back({"neon", kernels_neon});
 #endif
-  sets.push_back({"portable", rope_portable});
+  sets.push_back({"portable", kernels_portable});
   return sets;
 }
 
@@ -47,38 +42,15 @@ std::atomic<const InstructionSet*> selected{&available.front()};
 bool forked = false;
 const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
-Tiling make_tiling(const Params& p) {
-  const Operand* operands_end = p.operands + p.operand_count;
-  const Strides& s = p.operands[0].out_strides;
-  Tiling tiling{};
-  tiling.batch_is_inner = p.tokens == 1 || (p.batch > 1 && s.batch < s.token);
-  tiling.inner = tiling.batch_is_inner ? p.batch : p.tokens;
-  tiling.outer = tiling.batch_is_inner ? p.tokens : p.batch;
-
-  const int64_t real_size = std::max(size_of(p.dtype), 4);
-  const int64_t coefficients = coefficient_arrays(p) * padded(p.pairs) * real_size;
-  const bool staged = std::any_of(p.operands, operands_end, is_staged);
-  const int64_t staging = staged ? 2 * padded(p.head_dim) * size_of(p.dtype) : 0;
-  tiling.coefficients_at = padded(p.pairs) * sizeof(double);
-  const int64_t fitting = (kStackScratch - tiling.coefficients_at) / (coefficients + staging + 1);
-  tiling.tile_tokens = int(std::clamp<int64_t>(fitting, 1, kMaxTileTokens));
-  tiling.staging_at = tiling.coefficients_at + tiling.tile_tokens * coefficients;
-  tiling.scratch_bytes = tiling.staging_at + tiling.tile_tokens * staging;
-  return tiling;
-}
-
-// Calls work(thread, threads) on each of at most `threads` threads. libgomp is the copy that torch
-// has already loaded, so the two share one pool.
+// libgomp is the copy that torch has already loaded, so the two share one pool of threads.
 template <class Work>
-void in_parallel([[maybe_unused]] int threads, Work work) {
-#ifdef _OPENMP
-  if (threads > 1 && !forked) {
-#pragma omp parallel num_threads(threads)
-    work(omp_get_thread_num(), omp_get_num_threads());
+void for_each_part(int parts, Work work) {
+  if (parts == 1 || forked) {
+    for (int part = 0; part < parts; ++part) work(part);
     return;
   }
-#endif
-  work(0, 1);
+#pragma omp parallel for num_threads(parts) schedule(static, 1)
+  for (int part = 0; part < parts; ++part) work(part);
 }
 
 }  // namespace
@@ -118,16 +90,15 @@ void advise_fresh_output([[maybe_unused]] void* data, [[maybe_unused]] int64_t b
 #endif
 }
 
-void rope(const Params& p, int threads) {
-  const Tiling tiling = make_tiling(p);
-  const int64_t tokens = p.batch * p.tokens;
-  Worker* worker = selected.load()->rope;
+void run(const Params& params, const Fusion* fusion, int threads) {
+  const Kernels kernels = selected.load()->kernels(params);
+  const Tiling tiling(params, fusion);
+  const int64_t bytes = tiling.scratch_bytes();
   // Allocated out here, where a failure can be thrown.
-  std::vector<char> heap(tiling.scratch_bytes > kStackScratch ? threads * tiling.scratch_bytes : 0);
-  in_parallel(threads, [&](int thread, int team) {
-    alignas(kScratchAlignment) char stack[kStackScratch];
-    char* scratch = heap.empty() ? stack : heap.data() + thread * tiling.scratch_bytes;
-    worker(p, tiling, tokens * thread / team, tokens * (thread + 1) / team, scratch);
+  std::vector<char> heap(bytes > kStackScratch ? threads * bytes : 0);
+  for_each_part(threads, [&](int part) {
+    alignas(64) char stack[kStackScratch];
+    tiling.walk(kernels, part, threads, heap.empty() ? stack : heap.data() + part * bytes);
   });
 }
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/params.h"
+#include "core/fusion.h"
 
 namespace rope::cpu {
 
@@ -21,6 +21,7 @@ int64_t useful_threads(const Params& params);
 // faults otherwise cost several times what the kernel does.
 void advise_fresh_output(void* data, int64_t bytes);
 
-void rope(const Params& params, int threads);
+// `fusion` is null for the plain rotation. Weight sums are float64, with a row for each thread.
+void run(const Params& params, const Fusion* fusion, int threads);
 
 }  // namespace rope::cpu

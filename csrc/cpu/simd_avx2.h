@@ -17,11 +17,20 @@ struct Avx2 {
     __m256 lanes;
 
     friend ROPE_INLINE V operator*(V a, V b) { return {a.lanes * b.lanes}; }
+    friend ROPE_INLINE V operator+(V a, V b) { return {a.lanes + b.lanes}; }
     friend ROPE_INLINE V operator-(V a) { return {-a.lanes}; }
     friend ROPE_INLINE V multiply_add(V a, V b, V c) {
       return {_mm256_fmadd_ps(a.lanes, b.lanes, c.lanes)};
     }
   };
+
+  static ROPE_INLINE V splat(float x) { return {_mm256_set1_ps(x)}; }
+
+  static ROPE_INLINE float sum(V v) {
+    const __m128 four = _mm256_castps256_ps128(v.lanes) + _mm256_extractf128_ps(v.lanes, 1);
+    const __m128 two = four + _mm_movehl_ps(four, four);
+    return _mm_cvtss_f32(two + _mm_movehdup_ps(two));
+  }
 
   static ROPE_INLINE V load(const float* from) { return {_mm256_loadu_ps(from)}; }
   static ROPE_INLINE V load(const Half* from) { return {_mm256_cvtph_ps(load_128(from))}; }

@@ -17,11 +17,15 @@ struct Neon {
     float32x4_t lanes;
 
     friend ROPE_INLINE V operator*(V a, V b) { return {vmulq_f32(a.lanes, b.lanes)}; }
+    friend ROPE_INLINE V operator+(V a, V b) { return {vaddq_f32(a.lanes, b.lanes)}; }
     friend ROPE_INLINE V operator-(V a) { return {vnegq_f32(a.lanes)}; }
     friend ROPE_INLINE V multiply_add(V a, V b, V c) {
       return {vfmaq_f32(c.lanes, a.lanes, b.lanes)};
     }
   };
+
+  static ROPE_INLINE V splat(float x) { return {vdupq_n_f32(x)}; }
+  static ROPE_INLINE float sum(V v) { return vaddvq_f32(v.lanes); }
 
   static ROPE_INLINE V load(const float* from) { return {vld1q_f32(from)}; }
   static ROPE_INLINE void store(float* to, V v) { vst1q_f32(to, v.lanes); }

@@ -1,7 +1,7 @@
 // Vectors in plain C++. They serve any processor, float64 everywhere, and the tail of a row.
 //
-// An instruction set is a struct of this shape: a vector type V with *, unary - and multiply_add,
-// and loads and stores that convert between V and each storage type.
+// An instruction set is a struct of this shape: a vector type V with *, +, unary - and
+// multiply_add, and loads and stores that convert between V and each storage type.
 #pragma once
 
 #include "core/numbers.h"
@@ -23,6 +23,10 @@ struct Portable {
       for (int i = 0; i < N; ++i) a.lanes[i] *= b.lanes[i];
       return a;
     }
+    friend ROPE_INLINE V operator+(V a, V b) {
+      for (int i = 0; i < N; ++i) a.lanes[i] += b.lanes[i];
+      return a;
+    }
     friend ROPE_INLINE V operator-(V a) {
       for (int i = 0; i < N; ++i) a.lanes[i] = -a.lanes[i];
       return a;
@@ -33,6 +37,14 @@ struct Portable {
       return c;
     }
   };
+
+  static ROPE_INLINE V splat(R x) { return load<0>(&x); }
+
+  static ROPE_INLINE R sum(V v) {
+    R total = 0;
+    for (int i = 0; i < N; ++i) total += v.lanes[i];
+    return total;
+  }
 
   template <int kStep = 1, class T>
   static ROPE_INLINE V load(const T* from) {

@@ -13,6 +13,7 @@ const int kDeviceType = -1;
 
 int current_device() { return -1; }
 Device probe() { return {kProblem, 0}; }
-void rope(const Params&, const Device&, void*) { throw std::runtime_error(kProblem); }
+void run(const Params&, const Fusion*, const Device&, void*) { throw std::runtime_error(kProblem); }
+int64_t weight_sum_rows(const Params&, const Fusion&, const Device&, int) { return 0; }
 
 }  // namespace rope::gpu

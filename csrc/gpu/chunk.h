@@ -9,20 +9,35 @@ namespace rope::gpu {
 // A run of heads of one token of one operand.
 struct Rows {
   int operand, count;
-  int64_t batch, token, head;
+  int64_t batch, token, group, head;
+
+  template <class T>
+  ROPE_DEVICE T* first_in(T* data, const Strides& strides) const {
+    return data + strides.row(batch, token, head);
+  }
 };
 
-ROPE_DEVICE Rows rows_of(const Params& p, const Plan& plan, int64_t batch, int64_t token,
-                         int64_t group) {
-  const int operand = (group >= plan.group_ends[0]) + (group >= plan.group_ends[1]);
-  const int64_t head = (group - (operand ? plan.group_ends[operand - 1] : 0)) * plan.group_heads;
+ROPE_DEVICE uint32_t thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
+
+// A thread past the end of the grid wraps round to rows that exist, and has no heads in them.
+ROPE_DEVICE Rows rows_of(const Params& p, const Plan& plan, const Grid& grid) {
+  const uint32_t thread = thread_index();
+  const int64_t in_range = grid.axes[kGroup].of(thread);
+  const int operand = (in_range >= plan.group_ends[0]) + (in_range >= plan.group_ends[1]);
+  const int64_t group = in_range - plan.first_group(operand), head = group * plan.group_heads;
   const int64_t count = smaller<int64_t>(plan.group_heads, p.operands[operand].heads - head);
-  return {operand, int(count), batch, token, head};
+  return {operand,
+          thread < grid.threads ? int(count) : 0,
+          grid.axes[kBatch].of(thread),
+          grid.axes[kToken].of(thread),
+          group,
+          head};
 }
 
 // Two vectors of W channels. A rotated chunk holds W pairs, as two runs of W/2.
 template <int W>
 struct Chunk {
+  bool exists;  // false for the lanes that round a head up to a power of two
   bool rotated;
   bool whole;         // false when an odd number of vectors leaves this chunk only its first
   int runs[2];        // the first pair of each run
@@ -40,15 +55,18 @@ struct Chunk {
 };
 
 template <int W>
-ROPE_DEVICE Chunk<W> chunk_of(const Params& p, const Plan& plan, int index) {
+ROPE_DEVICE Chunk<W> chunk_of(const Params& p, const Grid& grid, int head_dim, int pairs) {
+  const int index = int(grid.axes[kChunk].of(thread_index()));
+  const int rotated = rotated_chunks(pairs, W), copied = copied_chunks(head_dim, pairs, W);
   Chunk<W> chunk{};
-  chunk.rotated = index < plan.rotated_chunks;
+  chunk.exists = index < rotated + copied;
+  chunk.rotated = index < rotated;
   if (chunk.rotated) {
     // With adjacent pairs a vector needs no partner. Taking the second from the far half of the row
     // keeps each access of a warp contiguous.
     const bool spread = W > 1 && p.adjacent_in && p.adjacent_out;
     chunk.runs[0] = index * (spread ? W / 2 : W);
-    chunk.runs[1] = chunk.runs[0] + (spread ? plan.rotated_chunks : 1) * (W / 2);
+    chunk.runs[1] = chunk.runs[0] + (spread ? rotated : 1) * (W / 2);
     chunk.whole = chunk.runs[1] < p.pairs;
     if (!chunk.whole) chunk.runs[1] = chunk.runs[0];
 #pragma unroll
@@ -59,10 +77,11 @@ ROPE_DEVICE Chunk<W> chunk_of(const Params& p, const Plan& plan, int index) {
   } else {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int copied = (index - plan.rotated_chunks + i * plan.copied_chunks) * W;
-      chunk.in[i] = chunk.out[i] = copied < p.rotary_start ? copied : copied + 2 * p.pairs;
+      const int nth = (index - rotated + i * copied) * W;  // among the channels that are copied
+      chunk.in[i] = chunk.out[i] = nth < p.rotary_start ? nth : nth + 2 * pairs;
     }
-    chunk.whole = chunk.in[1] < p.head_dim;
+    chunk.whole = chunk.in[1] < head_dim;
+    if (!chunk.whole) chunk.in[1] = chunk.in[0];
   }
   return chunk;
 }
@@ -81,6 +100,21 @@ struct Pairs {
       pairs.b[i] = adjacent ? +values[2 * i + 1] : +values[W + i];
     }
     return pairs;
+  }
+
+  ROPE_DEVICE static Pairs all(R value) {
+    Pairs pairs;
+#pragma unroll
+    for (int i = 0; i < W; ++i) pairs.a[i] = pairs.b[i] = value;
+    return pairs;
+  }
+
+  ROPE_DEVICE void scale(R factor) {
+#pragma unroll
+    for (int i = 0; i < W; ++i) {
+      a[i] *= factor;
+      b[i] *= factor;
+    }
   }
 
   // Value `i` in the order of memory.

@@ -15,6 +15,32 @@ struct Rotation {
 #pragma unroll
     for (int i = 0; i < W; ++i) rotate(x.a[i], x.b[i], coefficients[i]);
   }
+
+  ROPE_DEVICE static Rotation none() {
+    Rotation rotation;
+#pragma unroll
+    for (Coefficients<R>& k : rotation.coefficients) k = {1, 1, 0, 0};
+    return rotation;
+  }
+
+  // Makes this multiply each channel by its weight first, at no further cost for each head.
+  ROPE_DEVICE void follow(const Pairs<R, W>& weights) {
+#pragma unroll
+    for (int i = 0; i < W; ++i) {
+      Coefficients<R>& k = coefficients[i];
+      const R a = weights.a[i], b = weights.b[i];
+      k = {k.cos_a * a, k.cos_b * b, k.sin_a * b, k.sin_b * a};
+    }
+  }
+
+  // For channels with no partner, which even a zero sine would infect with a neighbour's NaN.
+  ROPE_DEVICE void apply_diagonal(Pairs<R, W>& x) const {
+#pragma unroll
+    for (int i = 0; i < W; ++i) {
+      x.a[i] *= coefficients[i].cos_a;
+      x.b[i] *= coefficients[i].cos_b;
+    }
+  }
 };
 
 // Reads N values of a row, from column `first` on.
@@ -65,16 +91,15 @@ ROPE_DEVICE void look_up(const Params& p, const Plan& plan, const Rows& rows, co
                          Pairs<R, W>& cos, Pairs<R, W>& sin) {
   const int64_t row = table_row(p, rows.batch, rows.token);
   if (row < 0) {
-#pragma unroll
-    for (int i = 0; i < W; ++i) cos.a[i] = cos.b[i] = sin.a[i] = sin.b[i] = quiet_nan();
+    cos = sin = Pairs<R, W>::all(quiet_nan());
     return;
   }
-  const auto read = [&](auto element, const Table& table) __attribute__((always_inline)) {
+  const auto read = [&](auto element, const Table& table) ROPE_INLINE_LAMBDA {
     const auto* data = static_cast<const decltype(element)*>(table.data);
     return read_table<R>(p, plan, chunk, data + table.strides.row(rows.batch, row, rows.head),
                          table.strides.channel);
   };
-  with_dtype(p.angles.dtype, [&](auto element) __attribute__((always_inline)) {
+  with_dtype(p.angles.dtype, [&](auto element) ROPE_INLINE_LAMBDA {
     cos = read(element, p.angles.cos);
     sin = read(element, p.angles.sin);
   });
@@ -114,7 +139,7 @@ ROPE_DEVICE void compute(const Params& p, const Rows& rows, const Chunk<W>& chun
         positions[i] = double(position_of(p.positions, rows.batch, rows.token, chunk.pair(i)));
       }
     }
-    with_inv_freq(p.angles, [&](auto turns_of) __attribute__((always_inline)) {
+    with_inv_freq(p.angles, [&](auto turns_of) ROPE_INLINE_LAMBDA {
 #pragma unroll
       for (int i = 0; i < W; ++i) turns[i] = fraction_of<R>(positions[i], turns_of(chunk.pair(i)));
     });

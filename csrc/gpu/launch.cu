@@ -3,8 +3,9 @@
 #include <stdexcept>
 #include <string>
 
+#include "gpu/kernels.h"
 #include "gpu/launch.h"
-#include "gpu/rope_kernel.h"
+#include "gpu/platform.h"
 
 // The emulator lowers this, to split calls that it can afford to run.
 #ifndef ROPE_MAX_LAUNCH_THREADS
@@ -32,15 +33,6 @@ void launch(void (*kernel)(Arguments...), int64_t blocks, int block_threads, voi
   }
 }
 
-// Calls `visit` with `width` as a compile-time constant.
-template <class T, int W = kWidestAccess / sizeof(T), class Visitor>
-void with_width(int width, Visitor visit) {
-  if constexpr (W > 1) {
-    if (width < W) return with_width<T, W / 2>(width, visit);
-  }
-  visit(std::integral_constant<int, W>{});
-}
-
 }  // namespace
 
 const char* const kPlatform = ROPE_GPU_PLATFORM;
@@ -56,7 +48,7 @@ Device probe() {
   Device device{};
   int index = 0;
   cudaFuncAttributes attributes;
-  const auto* kernel = reinterpret_cast<const void*>(&rope_kernel<float, 1>);
+  const auto* kernel = reinterpret_cast<const void*>(rope_kernel_for(Dtype::kFloat32, 1));
   // The first fails on a driver older than the runtime, the second on a card with no matching code.
   cudaError_t status = cudaGetDevice(&index);
   if (status == cudaSuccess) status = cudaFuncGetAttributes(&attributes, kernel);
@@ -67,17 +59,25 @@ Device probe() {
   return device;
 }
 
-void rope(const Params& params, const Device& device, void* stream) {
-  const Plan plan = make_plan(params, device.multiprocessors);
-  void (*kernel)(Params, Plan, Grid) = nullptr;
-  with_dtype(params.dtype, [&](auto element) {
-    using T = decltype(element);
-    with_width<T>(plan.width, [&](auto width) { kernel = rope_kernel<T, decltype(width)::value>; });
-  });
+void run(const Params& params, const Fusion* fusion, const Device& device, void* stream) {
+  const Plan plan = make_plan(params, fusion, device.multiprocessors);
   for_each_grid(plan, plan.box, ROPE_MAX_LAUNCH_THREADS, [&](const Grid& grid) {
     const int64_t blocks = ceil_div(grid.threads, plan.block_threads);
-    launch(kernel, blocks, plan.block_threads, stream, params, plan, grid);
+    if (fusion) {
+      const auto kernel_for = fusion->backward ? backward_kernel_for : fused_kernel_for;
+      launch(kernel_for(params.dtype, plan.width), blocks, plan.block_threads, stream, params,
+             *fusion, plan, grid);
+    } else {
+      launch(rope_kernel_for(params.dtype, plan.width), blocks, plan.block_threads, stream, params,
+             plan, grid);
+    }
   });
+}
+
+int64_t weight_sum_rows(const Params& params, const Fusion& fusion, const Device& device,
+                        int operand) {
+  const Plan plan = make_plan(params, &fusion, device.multiprocessors);
+  return plan.box.extents[kBatch] * plan.box.extents[kToken] * plan.groups(operand);
 }
 
 }  // namespace rope::gpu

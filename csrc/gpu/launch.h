@@ -1,7 +1,7 @@
 // The GPU back end as the binding sees it. launch.cu provides it, or absent.cpp with no compiler.
 #pragma once
 
-#include "core/params.h"
+#include "core/fusion.h"
 
 namespace rope::gpu {
 
@@ -22,6 +22,11 @@ Device probe();
 
 // Queues the kernel on a stream of the current device, with no allocation, copy or
 // synchronisation, so CUDA graphs can capture it. Throws std::runtime_error if the launch fails.
-void rope(const Params& params, const Device& device, void* stream);
+// `fusion` is null for the plain rotation. There must be something to do.
+void run(const Params& params, const Fusion* fusion, const Device& device, void* stream);
+
+// How many rows of weight sums, in the arithmetic's type, the backward pass writes for an operand.
+int64_t weight_sum_rows(const Params& params, const Fusion& fusion, const Device& device,
+                        int operand);
 
 }  // namespace rope::gpu

@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "core/params.h"
+#include "core/fusion.h"
 
 namespace rope::gpu {
 
@@ -59,103 +59,156 @@ struct Box {
 
 struct Plan {
   int width;  // elements in a vector
-  bool vector_tables;
-  int rotated_chunks, copied_chunks;
+  bool vector_tables, vector_weights;
+  int lanes;  // neighbouring threads that add up a head for its norm: a power of two
   int group_heads;
   int64_t group_ends[kMaxOperands];  // the groups of q, k and v form one range
   Box box;
   int order[kAxes];  // from the axis along which neighbouring threads differ
   int block_threads;
+
+  ROPE_INLINE int64_t first_group(int operand) const {
+    return operand ? group_ends[operand - 1] : 0;
+  }
+  ROPE_INLINE int64_t groups(int operand) const {
+    return group_ends[operand] - first_group(operand);
+  }
 };
 
-// Whether every row starts on a multiple of `bytes` and runs on from there.
-inline bool is_aligned(const void* data, const Strides& s, int element_bytes, int bytes) {
+ROPE_INLINE int rotated_chunks(int pairs, int width) { return (pairs + width - 1) / width; }
+
+ROPE_INLINE int copied_chunks(int head_dim, int pairs, int width) {
+  return (head_dim - 2 * pairs + 2 * width - 1) / (2 * width);
+}
+
+// Whether every row can be accessed in vectors of `width` elements.
+inline bool is_aligned(const void* data, const Strides& s, int element_bytes, int width) {
   const uint64_t strides = uint64_t(s.batch | s.token | s.head) * element_bytes;
+  const uint64_t bytes = std::min(width * element_bytes, kWidestAccess);
   return s.channel == 1 && ((reinterpret_cast<uintptr_t>(data) | strides) & (bytes - 1)) == 0;
 }
 
-// Whether a vector of `width` elements can be moved whole, and never straddles two kinds of
-// channel.
-inline bool fits(const Params& p, int width) {
+// Whether a vector can be moved whole, and never straddles two kinds of channel.
+inline bool fits(const Params& p, const Fusion* f, int width) {
   const int half = p.adjacent_in && p.adjacent_out ? 2 * p.pairs : p.pairs;
-  if ((half | p.rotary_start | (p.inplace ? 0 : p.head_dim)) & (width - 1)) return false;
   const int size = size_of(p.dtype);
-  return std::all_of(p.operands, p.operands + p.operand_count, [&](const Operand& x) {
-    return is_aligned(x.in, x.in_strides, size, width * size) &&
-           is_aligned(x.out, x.out_strides, size, width * size);
-  });
+  for (int i = 0; i < p.operand_count; ++i) {
+    const Operand& x = p.operands[i];
+    const Treatment t = treatment_of(p, f, i);
+    if (((half | p.rotary_start | (p.inplace ? 0 : t.head_dim)) & (width - 1)) ||
+        !is_aligned(x.in, x.in_strides, size, width) ||
+        !is_aligned(x.out, x.out_strides, t.storage == Storage::kSame ? size : 1, width) ||
+        (t.grad && !is_aligned(t.grad, t.grad_strides, size, width))) {
+      return false;
+    }
+  }
+  return true;
 }
 
-// Tables that cannot be read in vectors do not narrow the accesses to the tensors.
-inline bool tables_fit(const Params& p, int width) {
-  const Angles& a = p.angles;
-  const int size = size_of(a.dtype);
-  const int run = p.adjacent_in && p.adjacent_out && !a.per_channel ? (width + 1) / 2 : width;
-  const int bytes = std::min(run * size, kWidestAccess);
-  return is_aligned(a.cos.data, a.cos.strides, size, bytes) &&
-         is_aligned(a.sin.data, a.sin.strides, size, bytes);
-}
-
-// Neighbouring threads follow the smallest stride, except that the groups of a token stay together
-// and so share its row of the tables in cache.
-inline void order_axes(const Params& p, Plan& plan) {
-  const Strides& s = p.operands[0].out_strides;
-  const bool batch_is_inner = p.tokens == 1 || (p.batch > 1 && s.batch < s.token);
-  const int inner = batch_is_inner ? kBatch : kToken, outer = batch_is_inner ? kToken : kBatch;
-  const int64_t inner_stride = batch_is_inner ? s.batch : s.token;
-  const bool channels_first = inner_stride == 0 || s.channel <= inner_stride;
-  plan.order[0] = channels_first ? kChunk : inner;
-  plan.order[1] = channels_first ? kGroup : kChunk;
-  plan.order[2] = channels_first ? inner : kGroup;
-  plan.order[3] = outer;
-}
-
-inline Plan make_plan(const Params& p, int multiprocessors) {
-  Plan plan{};
+// Tables and weights that cannot be read in vectors do not narrow the accesses to the tensors.
+inline void choose_widths(const Params& p, const Fusion* f, Plan& plan) {
+  // The fused kernels are large, so they are compiled for the widest and the narrowest only.
   plan.width = kWidestAccess / size_of(p.dtype);
-  while (plan.width > 1 && !fits(p, plan.width)) plan.width /= 2;
-  plan.vector_tables = !p.angles.computed() && tables_fit(p, plan.width);
-  plan.rotated_chunks = int(ceil_div(p.pairs, plan.width));
-  plan.copied_chunks = p.inplace ? 0 : int(ceil_div(p.head_dim - 2 * p.pairs, 2 * plan.width));
-  const int64_t chunks = plan.rotated_chunks + plan.copied_chunks;
+  while (plan.width > 1 && !fits(p, f, plan.width)) plan.width = f ? 1 : plan.width / 2;
 
-  // Heads are grouped only once there are threads to fill the chip, so one token still spreads out.
-  // Computed angles cost more than a table's, and are shared among more heads.
-  const int64_t ungrouped = p.batch * p.tokens * p.heads() * chunks;
+  const Angles& a = p.angles;
+  const bool in_runs = p.adjacent_in && p.adjacent_out && !a.per_channel;
+  const int run = in_runs ? (plan.width + 1) / 2 : plan.width;
+  plan.vector_tables = is_aligned(a.cos.data, a.cos.strides, size_of(a.dtype), run) &&
+                       is_aligned(a.sin.data, a.sin.strides, size_of(a.dtype), run);
+  plan.vector_weights = f && std::all_of(f->of, f->of + p.operand_count, [&](const Treatment& t) {
+                          return !t.weight.data || is_aligned(t.weight.data, t.weight.strides,
+                                                              size_of(t.weight_dtype), plan.width);
+                        });
+}
+
+inline void choose_chunks(const Params& p, const Fusion* f, Plan& plan) {
+  int most = 0;
+  plan.lanes = 1;
+  for (int i = 0; i < p.operand_count; ++i) {
+    const Treatment t = treatment_of(p, f, i);
+    const int pairs = t.rotated ? p.pairs : 0;
+    const int chunks = rotated_chunks(pairs, plan.width) +
+                       (p.inplace ? 0 : copied_chunks(t.head_dim, pairs, plan.width));
+    most = std::max(most, chunks);
+    while (t.normalised && plan.lanes < chunks) plan.lanes *= 2;
+  }
+  static_assert(kMaxNormHeadDim / 2 <= kMaxBlockThreads, "a head's lanes must share a block");
+  plan.box.extents[kChunk] = ceil_div(most, plan.lanes) * plan.lanes;
+}
+
+// Heads are grouped only once there are threads to fill the chip, so one token still spreads out.
+inline void choose_groups(const Params& p, const Fusion* f, int multiprocessors, Plan& plan) {
+  const int64_t ungrouped = p.batch * p.tokens * p.heads() * plan.box.extents[kChunk];
   const int64_t enough = int64_t{multiprocessors} * 1024;
-  const int most = p.angles.per_head() ? 1 : (p.angles.computed() ? 2 : 1) * kHeadsInFlight;
+  // Computed angles cost more than a table's, and are shared among more heads.
+  const int most = p.angles.per_head() ? 1 : (p.angles.computed() && !f ? 2 : 1) * kHeadsInFlight;
   plan.group_heads = 1;
   while (plan.group_heads < most && ungrouped >= enough * plan.group_heads) plan.group_heads *= 2;
+  plan.block_threads = std::max(ungrouped >= enough ? 128 : 64, plan.lanes);
 
   int64_t groups = 0;
   for (int i = 0; i < kMaxOperands; ++i) {
     if (i < p.operand_count) groups += ceil_div(p.operands[i].heads, plan.group_heads);
     plan.group_ends[i] = groups;
   }
-  plan.box.extents[kChunk] = chunks;
   plan.box.extents[kGroup] = groups;
-  plan.box.extents[kToken] = p.tokens;
-  plan.box.extents[kBatch] = p.batch;
+}
+
+// In the norm's backward pass a thread strides through many tokens and keeps the weight's gradient
+// in registers. These threads for each multiprocessor bound the partial sums that are left over.
+inline void choose_tokens(const Params& p, const Fusion* f, int multiprocessors, Plan& plan) {
+  int64_t* extents = plan.box.extents;
+  extents[kToken] = p.tokens;
+  extents[kBatch] = p.batch;
+  if (f && f->backward) {
+    const int64_t at_once =
+        std::max<int64_t>(multiprocessors * 768 / (extents[kChunk] * extents[kGroup]), 2);
+    extents[kToken] = std::min(p.tokens, at_once);
+    extents[kBatch] = std::min(p.batch, at_once / extents[kToken]);
+  }
+}
+
+// Neighbouring threads follow the smallest stride, except that the groups of a token stay together
+// and so share its row of the tables in cache.
+inline void order_axes(const Params& p, Plan& plan) {
+  const Strides& s = p.operands[0].out_strides;
+  const int inner = p.batch_is_inner() ? kBatch : kToken;
+  const int64_t inner_stride = inner == kBatch ? s.batch : s.token;
+  const bool channels_first = plan.lanes > 1 || inner_stride == 0 || s.channel <= inner_stride;
+  plan.order[0] = channels_first ? kChunk : inner;
+  plan.order[1] = channels_first ? kGroup : kChunk;
+  plan.order[2] = channels_first ? inner : kGroup;
+  plan.order[3] = inner == kBatch ? kToken : kBatch;
+}
+
+// `f` is null for the plain rotation.
+inline Plan make_plan(const Params& p, const Fusion* f, int multiprocessors) {
+  Plan plan{};
+  choose_widths(p, f, plan);
+  choose_chunks(p, f, plan);
+  choose_groups(p, f, multiprocessors, plan);
+  choose_tokens(p, f, multiprocessors, plan);
   order_axes(p, plan);
-  plan.block_threads = ungrouped >= enough ? 128 : 64;
   return plan;
 }
 
 // Calls `launch` with grids that cover the box. There is more than one only beyond `max_threads`,
-// which keeps a thread's index arithmetic in 32 bits.
+// which keeps a thread's index arithmetic in 32 bits. The chunks of a head stay in one launch.
 template <class Launch>
 void for_each_grid(const Plan& plan, Box box, int64_t max_threads, Launch launch) {
   int64_t threads = 1;
   for (int64_t extent : box.extents) threads *= extent;
-  if (threads > max_threads) {
-    const auto longest = std::max_element(box.extents, box.extents + kAxes) - box.extents;
+  const auto longest =
+      std::max_element(box.extents + kChunk + 1, box.extents + kAxes) - box.extents;
+  if (threads > max_threads && box.extents[longest] > 1) {
     Box rest = box;
     box.extents[longest] /= 2;
     rest.origins[longest] += box.extents[longest];
     rest.extents[longest] -= box.extents[longest];
     for_each_grid(plan, box, max_threads, launch);
     for_each_grid(plan, rest, max_threads, launch);
-  } else if (threads > 0) {
+  } else {
     Grid grid{{}, 1};
     for (int axis : plan.order) {
       const uint32_t extent = uint32_t(box.extents[axis]);

@@ -54,12 +54,22 @@ ROPE_DEVICE uint32_t round_two(Half, float low, float high) {
   return bit_cast<uint16_t>(_Float16(low)) | uint32_t{bit_cast<uint16_t>(_Float16(high))} << 16;
 }
 
+template <class R>
+ROPE_DEVICE R shuffle_xor(R value, int lane_mask) {
+  return __shfl_xor(value, lane_mask);
+}
+
 // ROCm 5 has no usable bfloat16 type.
 ROPE_DEVICE uint32_t round_two(BFloat16, float low, float high) {
   return narrow<BFloat16>(low).bits | uint32_t{narrow<BFloat16>(high).bits} << 16;
 }
 
 #else
+
+template <class R>
+ROPE_DEVICE R shuffle_xor(R value, int lane_mask) {
+  return __shfl_xor_sync(0xffffffffu, value, lane_mask);
+}
 
 ROPE_DEVICE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 
@@ -72,6 +82,9 @@ ROPE_DEVICE uint32_t round_two(BFloat16, float low, float high) {
 }
 
 #endif
+
+ROPE_DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
+ROPE_DEVICE double inverse_sqrt(double x) { return rsqrt(x); }
 
 ROPE_DEVICE void sin_cos_of_turns(float turns, float& sin, float& cos) {
   sincospif(2 * turns, &sin, &cos);

@@ -5,25 +5,32 @@
 #include <cstring>
 
 #include "core/positions.h"
+#include "cpu/run.h"
 #include "python/series.h"
 #include "python/torch.h"
 
 namespace rope::python {
 
+constexpr int kMaxHeadDim = 1 << 30;  // so that channel arithmetic fits an int
+
 // The fields of fused_rope._options.Options, in its order.
 struct Options {
   py::handle cos, sin, inv_freq, base, positions, offset, cu_seqlens, layout, interleaved,
       rotary_dim, rotary_start, attention_factor, inverse, pair_axes, deinterleave, transpose;
-
-  static Options of(py::handle tuple) {
-    Options options;
-    require(PyTuple_Check(tuple.ptr()) &&
-                PyTuple_GET_SIZE(tuple.ptr()) * sizeof(PyObject*) == sizeof(Options),
-            "the extension is older or newer than the package: rebuild it");
-    std::memcpy(static_cast<void*>(&options), PySequence_Fast_ITEMS(tuple.ptr()), sizeof(Options));
-    return options;
-  }
 };
+
+// Reads a tuple into a struct of as many handles.
+template <class Fields>
+Fields fields_of(py::handle tuple) {
+  static_assert(sizeof(py::handle) == sizeof(PyObject*) &&
+                std::is_trivially_copyable<Fields>::value);
+  require(PyTuple_Check(tuple.ptr()) &&
+              PyTuple_GET_SIZE(tuple.ptr()) * sizeof(PyObject*) == sizeof(Fields),
+          "the extension is older or newer than the package: rebuild it");
+  Fields fields;
+  std::memcpy(static_cast<void*>(&fields), PySequence_Fast_ITEMS(tuple.ptr()), sizeof(Fields));
+  return fields;
+}
 
 inline bool flag(py::handle value) {
   require(PyBool_Check(value.ptr()), "a flag is not a bool");
@@ -76,21 +83,45 @@ struct Layout {
   }
 };
 
-// One call, checked. Its operands have their inputs; the caller gives them outputs.
+// One call, checked. Its operands are added once their outputs are known.
 class Call {
  public:
   Params params{};
   Layout layout;
   DLDevice device;
-  View xs[kMaxOperands];  // `rank` is 0 for None
   int count;
+  py::handle tensors[kMaxOperands];  // null for None
+  View xs[kMaxOperands]{};           // `rank` is 0 for None
 
-  Call(py::handle tensors, const Options& o, bool inplace) : layout(Layout::of(o.layout)) {
+  Call(py::handle inputs, const Options& o, bool inplace) : layout(Layout::of(o.layout)) {
     params.inplace = inplace;
-    read_tensors(tensors);
+    read_tensors(inputs);
     read_channels(o);
     read_angles(o);
     read_positions(o);
+  }
+
+  // Returns false for an empty input, which leaves nothing to do.
+  bool add_operand(const View& in, void* out, const Strides& out_strides) {
+    if (in.numel == 0) return false;
+    params.operands[params.operand_count++] = {in.data, out, layout.strides(in), out_strides,
+                                               in.shape[layout.head]};
+    return true;
+  }
+
+  // Adds input `i` with its result, which is a new tensor unless the call is in place.
+  py::object add_result(int i) {
+    if (!tensors[i]) return py::none();
+    if (params.inplace) {
+      add_operand(xs[i], xs[i].data, layout.strides(xs[i]));
+      return py::reinterpret_borrow<py::object>(tensors[i]);
+    }
+    py::object result = call(torch.empty_like, tensors[i]);
+    const View out = View::of_output(result);
+    if (device.device_type == kDLCPU)
+      cpu::advise_fresh_output(out.data, out.numel * size_of(params.dtype));
+    add_operand(xs[i], out.data, layout.strides(out));
+    return result;
   }
 
   View on_device(py::handle tensor) const {
@@ -107,18 +138,23 @@ class Call {
     return result;
   }
 
-  // With index tensors, only for a device whose memory the host can read.
+  // Only where the host can read the device's memory.
+  void check_boundaries() const {
+    const Positions& p = params.positions;
+    if (!p.cu_seqlens.data) return;
+    require(p.cu_seqlens.at(0) == 0 && p.cu_seqlens.at(p.sequences) <= params.tokens,
+            "cu_seqlens does not span the tokens");
+    for (int64_t i = 0; i < p.sequences; ++i) {
+      require(p.cu_seqlens.at(i) <= p.cu_seqlens.at(i + 1), "cu_seqlens decreases");
+    }
+  }
+
+  // With index tensors, only if the device's memory is `readable`.
   void check_positions(bool readable) const {
     const Positions& p = params.positions;
     const bool indexed = p.ids.data || p.offsets.data || p.cu_seqlens.data;
     if (indexed && !readable) return;
-    if (p.cu_seqlens.data) {
-      require(p.cu_seqlens.at(0) == 0 && p.cu_seqlens.at(p.sequences) <= params.tokens,
-              "cu_seqlens does not span the tokens");
-      for (int64_t i = 0; i < p.sequences; ++i) {
-        require(p.cu_seqlens.at(i) <= p.cu_seqlens.at(i + 1), "cu_seqlens decreases");
-      }
-    }
+    check_boundaries();
     if (params.angles.source != Source::kPositionTable || params.batch == 0) return;
     const int64_t batch = indexed ? params.batch : 1;
     const int64_t step = indexed ? 1 : larger<int64_t>(params.tokens - 1, 1);  // the first and last
@@ -132,23 +168,25 @@ class Call {
  private:
   std::shared_ptr<const BaseFrequencies> frequencies_;
 
-  void read_tensors(py::handle tensors) {
-    require(PyTuple_Check(tensors.ptr()), "the tensors are not a tuple");
-    const Py_ssize_t size = PyTuple_GET_SIZE(tensors.ptr());
+  void read_tensors(py::handle inputs) {
+    require(PyTuple_Check(inputs.ptr()), "the tensors are not a tuple");
+    const Py_ssize_t size = PyTuple_GET_SIZE(inputs.ptr());
     require(size >= 1 && size <= kMaxOperands, "not one to three tensors");
     count = int(size);
-    const View& first = xs[0] = View::of(PyTuple_GET_ITEM(tensors.ptr(), 0));
+    tensors[0] = PyTuple_GET_ITEM(inputs.ptr(), 0);
+    const View& first = xs[0] = View::of(tensors[0]);
     require(first.rank == layout.rank, "the rank does not suit the layout");
-    require(first.shape[first.rank - 1] < (1 << 30), "the head size is too large");
+    require(first.shape[first.rank - 1] < kMaxHeadDim, "the head size is too large");
     device = first.device;
     params.dtype = float_dtype(first);
     params.batch = layout.batch_size(first);
     params.tokens = first.shape[layout.token];
     params.head_dim = int(first.shape[first.rank - 1]);
     for (int i = 1; i < count; ++i) {
-      const py::handle tensor = PyTuple_GET_ITEM(tensors.ptr(), i);
+      const py::handle tensor = PyTuple_GET_ITEM(inputs.ptr(), i);
       const View& x = xs[i] = tensor.is_none() ? View{} : on_device(tensor);
       if (tensor.is_none()) continue;
+      tensors[i] = tensor;
       require(x.rank == first.rank && float_dtype(x) == params.dtype, "ranks or dtypes differ");
       for (int axis = 0; axis < x.rank; ++axis) {
         require(axis == layout.head || x.shape[axis] == first.shape[axis], "shapes differ");
@@ -156,10 +194,7 @@ class Call {
     }
     for (int i = 0; params.inplace && i < count; ++i) {
       if (xs[i].numel == 0) continue;
-      for (int axis = 0; axis < xs[i].rank; ++axis) {
-        require(xs[i].strides[axis] != 0 || xs[i].shape[axis] == 1,
-                "in place on an expanded tensor");
-      }
+      require(!xs[i].is_expanded(), "in place on an expanded tensor");
       for (int j = 0; j < i; ++j) {
         require(xs[j].numel == 0 || xs[j].data != xs[i].data, "in place on the same view twice");
       }

@@ -50,22 +50,27 @@ inline void require_kernels(DLDevice device) {
   }
 }
 
-// Calls on_cpu(threads) or on_gpu(device, stream).
-template <class OnCpu, class OnGpu>
-void run_on(DLDevice device, const Params& params, OnCpu on_cpu, OnGpu on_gpu) {
+inline int cpu_threads(const Params& params) {
+  const int64_t useful = cpu::useful_threads(params);
+  return useful > 1 ? int(std::min(useful, py::cast<int64_t>(torch.get_num_threads()))) : 1;
+}
+
+// `threads` is for the CPU, and is looked up when it is 0.
+inline void run_on(DLDevice device, const Params& params, const Fusion* fusion, int threads = 0) {
+  if (params.operand_count == 0) return;
   if (is_gpu(device)) {
     const CurrentGpu current(device.device_id);
     void* stream = nullptr;
     if (torch.exchange->current_work_stream(device.device_type, device.device_id, &stream) != 0) {
       throw py::error_already_set();
     }
-    on_gpu(probed(device.device_id), stream);
-  } else if (const int64_t useful = cpu::useful_threads(params); useful > 1) {
-    const int threads = int(std::min(useful, py::cast<int64_t>(torch.get_num_threads())));
+    gpu::run(params, fusion, probed(device.device_id), stream);
+  } else if (cpu::useful_threads(params) > 1) {
+    if (threads == 0) threads = cpu_threads(params);
     const py::gil_scoped_release release;
-    on_cpu(threads);
+    cpu::run(params, fusion, threads);
   } else {
-    on_cpu(1);
+    cpu::run(params, fusion, 1);
   }
 }
 

@@ -2,73 +2,97 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "python/arguments.h"
 #include "python/devices.h"
+#include "python/fused_arguments.h"
 
 namespace rope::python {
 namespace {
 
-bool any_requires_grad(std::initializer_list<py::handle> tensors) {
-  return std::any_of(tensors.begin(), tensors.end(),
-                     [](py::handle t) { return t && !t.is_none() && requires_grad(t); });
+// Whether autograd must record the call. Angles that need a gradient are not for the kernels.
+bool needs_autograd(const Options& o, std::initializer_list<py::handle> inputs) {
+  if (!is_true(torch.is_grad_enabled)) return false;
+  require(!any_requires_grad({o.cos, o.sin, o.inv_freq}), "the angles need a gradient");
+  return any_requires_grad(inputs);
 }
 
-py::handle item(py::handle tuple, Py_ssize_t i) {
-  return i < PyTuple_GET_SIZE(tuple.ptr()) ? PyTuple_GET_ITEM(tuple.ptr(), i) : nullptr;
-}
-
-// Makes an output for input `i`, and adds the two to the operands unless they are empty.
-py::object add_operand(Call& call, int i, py::handle input) {
-  const View& in = call.xs[i];
-  const bool inplace = call.params.inplace;
-  py::object output =
-      inplace ? py::reinterpret_borrow<py::object>(input) : python::call(torch.empty_like, input);
-  if (in.numel == 0) return output;
-  const View out = inplace ? in : View::of_output(output);
-  if (!inplace && out.device.device_type == kDLCPU) {
-    cpu::advise_fresh_output(out.data, out.numel * size_of(call.params.dtype));
-  }
-  call.params.operands[call.params.operand_count++] = {in.data, out.data, call.layout.strides(in),
-                                                       call.layout.strides(out),
-                                                       in.shape[call.layout.head]};
-  return output;
-}
-
-// Does for an in-place write what torch's own operators do.
-void record_write(const Call& call, py::handle xs) {
-  py::list written;
-  for (int i = 0; i < call.count; ++i) {
-    if (item(xs, i).is_none()) continue;
-    require(python::call(torch.is_inference, item(xs, i)).ptr() == Py_False ||
-                is_true(torch.is_inference_mode_enabled),
-            "in place on an inference tensor outside inference mode");
-    written.append(item(xs, i));
-  }
-  python::call(torch.increment_version, written);
+template <class Make>
+py::tuple tuple_of(int count, Make make) {
+  py::tuple items(count);
+  for (int i = 0; i < count; ++i) PyTuple_SET_ITEM(items.ptr(), i, make(i).release().ptr());
+  return items;
 }
 
 py::object rope(py::handle xs, py::handle options, bool inplace, bool below_autograd) {
-  const Options o = Options::of(options);
+  const Options o = fields_of<Options>(options);
   Call call(xs, o, inplace);
   require_kernels(call.device);
-  if (!below_autograd && is_true(torch.is_grad_enabled)) {
-    require(!any_requires_grad({o.cos, o.sin, o.inv_freq}), "the angles need a gradient");
-    if (any_requires_grad({item(xs, 0), item(xs, 1), item(xs, 2)})) return py::none();
-  }
-  py::tuple ys(call.count);
-  for (int i = 0; i < call.count; ++i) {
-    py::object y = item(xs, i).is_none() ? py::none() : add_operand(call, i, item(xs, i));
-    PyTuple_SET_ITEM(ys.ptr(), i, y.release().ptr());
-  }
+  const py::handle* t = call.tensors;
+  if (!below_autograd && needs_autograd(o, {t[0], t[1], t[2]})) return py::none();
+  py::object ys = tuple_of(call.count, [&](int i) { return call.add_result(i); });
   call.check_positions(!is_gpu(call.device));
-  if (inplace) record_write(call, xs);
-  const Params& p = call.params;
-  if (p.operand_count > 0 && (p.pairs > 0 || !inplace)) {
-    run_on(
-        call.device, p, [&](int threads) { cpu::rope(p, threads); },
-        [&](const gpu::Device& device, void* stream) { gpu::rope(p, device, stream); });
-  }
-  return std::move(ys);
+  if (inplace) record_write({t[0], t[1], t[2]});
+  if (!inplace || call.params.pairs > 0) run_on(call.device, call.params, nullptr);
+  return ys;
+}
+
+py::object norm_rope(py::handle xs, py::handle norm, py::handle options, bool below_autograd) {
+  const Options o = fields_of<Options>(options);
+  FusedCall call(xs, norm, o);
+  require_kernels(call.device);
+  const py::handle *t = call.tensors, *w = call.norm.weights;
+  if (!below_autograd && needs_autograd(o, {t[0], t[1], w[0], w[1]})) return py::none();
+  py::object ys = tuple_of(call.count, [&](int i) { return call.add_treated_result(i); });
+  call.check_positions(!is_gpu(call.device));
+  run_on(call.device, call.params, &call.fusion);
+  return ys;
+}
+
+// Returns the gradients of xs, then for each weight the rows that add up to its gradient.
+py::object norm_rope_backward(py::handle grads, py::handle xs, py::handle norm,
+                              py::handle options) {
+  FusedCall call(xs, norm, fields_of<Options>(options));
+  require_kernels(call.device);
+  call.read_grads(grads);
+  const py::tuple dxs = tuple_of(call.count, [&](int i) { return call.add_treated_result(i); });
+  call.check_positions(!is_gpu(call.device));
+
+  const bool on_gpu = is_gpu(call.device);
+  const int threads = on_gpu ? 0 : cpu_threads(call.params);
+  const char* dtype = on_gpu && call.params.dtype != Dtype::kFloat64 ? "float32" : "float64";
+  int operands = 0;
+  const py::tuple sums = tuple_of(call.count, [&](int i) -> py::object {
+    const int operand = call.xs[i].numel > 0 ? operands++ : -1;
+    if (!call.tensors[i] || call.norm.weights[i].is_none()) return py::none();
+    const int64_t rows = operand < 0 ? 0
+                         : on_gpu    ? gpu::weight_sum_rows(call.params, call.fusion,
+                                                            probed(call.device.device_id), operand)
+                                     : threads;
+    py::object result = call.tensors[i].attr("new_empty")(
+        py::make_tuple(rows, call.params.head_dim), py::arg("dtype") = torch.module.attr(dtype));
+    if (operand >= 0) call.fusion.of[operand].weight_sums = View::of_output(result).data;
+    return result;
+  });
+  run_on(call.device, call.params, &call.fusion, threads);
+  return dxs + sums;
+}
+
+py::object rope_to_cache(py::handle xs, py::handle norm, py::handle cache, py::handle options,
+                         bool below_autograd) {
+  const Options o = fields_of<Options>(options);
+  FusedCall call(xs, norm, o);
+  const auto c = fields_of<Cache>(cache);
+  require_kernels(call.device);
+  require(call.count == 2 && call.tensors[1], "k is missing");
+  py::object q = call.add_treated_result(0);
+  call.add_caches(c);
+  const py::handle *t = call.tensors, *w = call.norm.weights;
+  require(below_autograd || !needs_autograd(o, {t[0], t[1], w[0], w[1], c.v, c.k_cache, c.v_cache,
+                                                c.k_scale, c.v_scale}),
+          "an input requires grad");
+  if (!is_gpu(call.device)) call.check_destinations();
+  record_write({c.k_cache, c.v_cache});
+  run_on(call.device, call.params, &call.fusion);
+  return py::make_tuple(q);
 }
 
 // Turns a refusal into a returned reason.
@@ -93,6 +117,9 @@ py::object device_problem(py::handle tensor) {
 PYBIND11_MODULE(_C, module) {
   torch.load();
   module.def("rope", or_reason(rope));
+  module.def("norm_rope", or_reason(norm_rope));
+  module.def("norm_rope_backward", or_reason(norm_rope_backward));
+  module.def("rope_to_cache", or_reason(rope_to_cache));
   module.def("device_problem", or_reason(device_problem));
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("select_instruction_set", cpu::select_instruction_set);

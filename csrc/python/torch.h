@@ -87,6 +87,13 @@ struct View {
     return device.device_type == other.device_type && device.device_id == other.device_id;
   }
 
+  bool is_expanded() const {
+    for (int i = 0; i < rank; ++i) {
+      if (strides[i] == 0 && shape[i] > 1) return numel > 0;
+    }
+    return false;
+  }
+
   // For a tensor that torch has just made for us.
   static View of_output(py::handle tensor) {
     DLTensor t;
@@ -123,8 +130,25 @@ struct View {
   }
 };
 
-inline bool requires_grad(py::handle tensor) {
-  return checked(PyObject_GetAttr(tensor.ptr(), torch.requires_grad.ptr())).ptr() == Py_True;
+// Null handles and None count as absent, here and below.
+inline bool any_requires_grad(std::initializer_list<py::handle> tensors) {
+  return std::any_of(tensors.begin(), tensors.end(), [](py::handle t) {
+    return t && !t.is_none() &&
+           checked(PyObject_GetAttr(t.ptr(), torch.requires_grad.ptr())).ptr() == Py_True;
+  });
+}
+
+// Does what torch's own operators do before they write to a tensor.
+inline void record_write(std::initializer_list<py::handle> tensors) {
+  py::list written;
+  for (py::handle tensor : tensors) {
+    if (!tensor) continue;
+    require(call(torch.is_inference, tensor).ptr() == Py_False ||
+                is_true(torch.is_inference_mode_enabled),
+            "a write to an inference tensor outside inference mode");
+    written.append(tensor);
+  }
+  call(torch.increment_version, written);
 }
 
 }  // namespace rope::python

@@ -25,7 +25,7 @@ class State(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_int64)
         for name in (
-            *("multiprocessors", "max_launch_threads", "current_device"),
+            *("multiprocessors", "max_launch_threads", "warp_size", "current_device"),
             *("driver_error", "image_error", "launch_error", "launches", "launch_device"),
             *("trace", "trace_capacity", "trace_length"),
         )
@@ -41,12 +41,9 @@ def build(emulated, sanitized):
     compiler = [*toolchain.cxx(), *extension.HOST_FLAGS, *flags]
     if emulated:
         shimmed = [*compiler, f"-I{HERE}", *extension.header_flags(), "-fno-strict-aliasing"]
-        gpu = [
-            extension.Unit(
-                extension.CSRC / "gpu/launch.cu", [*shimmed, "-Wno-unknown-pragmas", "-x", "c++"]
-            ),
-            extension.Unit(HERE / "emulator.cpp", shimmed),
-        ]
+        as_cpp = [*shimmed, "-Wno-unknown-pragmas", "-x", "c++"]
+        gpu = [extension.Unit(source, as_cpp) for source in extension.GPU_SOURCES]
+        gpu.append(extension.Unit(HERE / "emulator.cpp", shimmed))
     else:
         gpu = [extension.Unit(extension.CSRC / "gpu/absent.cpp", compiler)]
     # The plain build never runs its CPU kernels, so they may as well compile quickly.
@@ -72,12 +69,15 @@ def load(path):
 class Emulator:
     """A GPU of its own, whose tensors are CPU tensors."""
 
-    def __init__(self, sanitized=False, multiprocessors=132, max_launch_threads=2**30):
+    def __init__(
+        self, sanitized=False, multiprocessors=132, max_launch_threads=2**30, warp_size=32
+    ):
         self.kernels, library = load(build(True, sanitized))
         library.emulator_state.restype = ctypes.POINTER(State)
         self.state = library.emulator_state().contents
         self.state.multiprocessors = multiprocessors
         self.state.max_launch_threads = max_launch_threads
+        self.state.warp_size = warp_size
 
     def trace(self, function, capacity=2**21):
         """The result of `function`, and (thread, address, bytes, is_store) for each access."""

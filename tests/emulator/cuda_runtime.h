@@ -10,6 +10,8 @@
 #define __device__
 #define __global__
 #define __launch_bounds__(...)
+#define __shared__ static
+#define warpSize int(emulator::state.warp_size)
 
 #define ROPE_GPU_PLATFORM "emulated"
 #define ROPE_GPU_ARCHITECTURES ""
@@ -29,6 +31,7 @@ enum cudaError_t {
   cudaErrorInsufficientDriver = 35,
   cudaErrorNoKernelImageForDevice = 209,
   cudaErrorMisalignedAddress = 716,
+  cudaErrorLaunchFailure = 719,
 };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
 struct cudaFuncAttributes {};
@@ -46,7 +49,7 @@ namespace emulator {
 
 // Read and written from Python: see State in __init__.py.
 struct State {
-  int64_t multiprocessors, max_launch_threads, current_device;
+  int64_t multiprocessors, max_launch_threads, warp_size, current_device;
   int64_t driver_error, image_error, launch_error;  // what the runtime is to report
   int64_t launches, launch_device;
   int64_t* trace;  // if set, four numbers for each access: thread, address, bytes, is_store
@@ -55,6 +58,8 @@ struct State {
 extern State state;
 
 void observe(const void* address, int bytes, bool is_store);
+double shuffle_xor(double value, int lane_mask);
+void barrier();
 cudaError_t run_grid(dim3 grid, dim3 block, const std::function<void()>& thread);
 
 template <class... Arguments, size_t... I>
@@ -71,6 +76,15 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Arguments...), dim3 grid, dim3 block
     emulator::call(kernel, arguments, std::index_sequence_for<Arguments...>{});
   });
 }
+
+template <class R>
+R __shfl_xor_sync(unsigned, R value, int lane_mask) {
+  return R(emulator::shuffle_xor(value, lane_mask));
+}
+
+inline void __syncthreads() { emulator::barrier(); }
+inline float rsqrtf(float x) { return float(1 / std::sqrt(double{x})); }
+inline double rsqrt(double x) { return 1 / std::sqrt(x); }
 
 template <class R>
 void sincospi(R x, R* sin, R* cos) {

@@ -1,6 +1,8 @@
 // Runs a grid one thread at a time, and refuses what a GPU would refuse.
 #include <cuda_runtime.h>
 
+#include "fibers.h"
+
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
@@ -16,7 +18,53 @@ cudaError_t report(int64_t error) {
   return cudaError_t(error);
 }
 
+// The threads of a block that synchronises are fibers, which go in step from one shuffle or barrier
+// to the next. A thread that has exited, or has gone another way, fails the launch.
+enum class Stop { kExit, kShuffle, kBarrier };
+constexpr unsigned kMaxThreads = 1024;
+
+Fibers fibers;
+bool in_fiber = false;
+Stop stops[kMaxThreads];
+double offered[2][kMaxThreads];  // in this round and the one before
+unsigned rounds = 0;
+
+void stop_at(Stop stop) {
+  stops[threadIdx.x] = stop;
+  if (in_fiber) {
+    fibers.yield();
+  } else {
+    kernel_error = cudaErrorLaunchFailure;
+  }
+}
+
+// Returns whether any thread synchronised.
+bool run_block_in_step(const std::function<void()>& thread) {
+  in_fiber = true;
+  fibers.start(blockDim.x, thread);
+  for (rounds = 0;; ++rounds) {
+    for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
+      stops[threadIdx.x] = Stop::kExit;
+      fibers.resume(threadIdx.x);
+      if (stops[threadIdx.x] != stops[0]) kernel_error = cudaErrorLaunchFailure;
+    }
+    if (stops[0] == Stop::kExit || kernel_error == cudaErrorLaunchFailure) break;
+  }
+  in_fiber = false;
+  return rounds > 0;
+}
+
 }  // namespace
+
+double shuffle_xor(double value, int lane_mask) {
+  if (lane_mask >= warpSize || blockDim.x % warpSize != 0) kernel_error = cudaErrorLaunchFailure;
+  double* values = offered[rounds % 2];
+  values[threadIdx.x] = value;
+  stop_at(Stop::kShuffle);
+  return values[threadIdx.x ^ lane_mask];
+}
+
+void barrier() { stop_at(Stop::kBarrier); }
 
 void observe(const void* address, int bytes, bool is_store) {
   if (reinterpret_cast<uintptr_t>(address) % bytes != 0) kernel_error = cudaErrorMisalignedAddress;
@@ -30,7 +78,7 @@ void observe(const void* address, int bytes, bool is_store) {
 
 cudaError_t run_grid(dim3 grid, dim3 block, const std::function<void()>& thread) {
   if (state.launch_error) return report(state.launch_error);
-  if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > 1024) {
+  if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > kMaxThreads) {
     return report(cudaErrorInvalidConfiguration);
   }
   ++state.launches;
@@ -38,8 +86,13 @@ cudaError_t run_grid(dim3 grid, dim3 block, const std::function<void()>& thread)
   gridDim = grid;
   blockDim = block;
   kernel_error = cudaSuccess;
+  bool synchronises = true;  // until the first block shows that plain calls will do
   for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
-    for (threadIdx.x = 0; threadIdx.x < block.x; ++threadIdx.x) thread();
+    if (synchronises) {
+      synchronises = run_block_in_step(thread);
+    } else {
+      for (threadIdx.x = 0; threadIdx.x < block.x; ++threadIdx.x) thread();
+    }
   }
   return report(kernel_error);
 }
@@ -75,6 +128,7 @@ const char* cudaGetErrorString(cudaError_t error) {
     case cudaErrorInvalidConfiguration: return "invalid configuration";
     case cudaErrorInsufficientDriver: return "the driver is too old";
     case cudaErrorNoKernelImageForDevice: return "no kernel image for the device";
+    case cudaErrorLaunchFailure: return "threads diverged at a shuffle or a barrier";
     case cudaErrorMisalignedAddress: return "misaligned address";
   }
   return "unknown error";

@@ -1,7 +1,6 @@
 // The rotation of q, k and v, forward and backward.
-#pragma once
-
 #include "gpu/coefficients.h"
+#include "gpu/kernels.h"
 
 namespace rope::gpu {
 
@@ -9,18 +8,16 @@ template <class T, int W>
 __global__ void __launch_bounds__(kMaxBlockThreads, kMinBlocks)
     rope_kernel(const ROPE_GRID_CONSTANT Params p, const ROPE_GRID_CONSTANT Plan plan,
                 const ROPE_GRID_CONSTANT Grid grid) {
-  const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x;
-  if (thread >= grid.threads) return;
-  const Rows rows = rows_of(p, plan, grid.axes[kBatch].of(thread), grid.axes[kToken].of(thread),
-                            grid.axes[kGroup].of(thread));
-  const Chunk<W> chunk = chunk_of<W>(p, plan, int(grid.axes[kChunk].of(thread)));
+  if (thread_index() >= grid.threads) return;
+  const Rows rows = rows_of(p, plan, grid);
+  const Chunk<W> chunk = chunk_of<W>(p, grid, p.head_dim, p.pairs);
   const Operand& x = p.operands[rows.operand];
-  const T* in = static_cast<const T*>(x.in) + x.in_strides.row(rows.batch, rows.token, rows.head);
-  T* out = static_cast<T*>(x.out) + x.out_strides.row(rows.batch, rows.token, rows.head);
+  const T* in = rows.first_in(static_cast<const T*>(x.in), x.in_strides);
+  T* out = rows.first_in(static_cast<T*>(x.out), x.out_strides);
 
   // `in` may be `out`, so the compiler moves no load above a store: the batching is explicit.
   Vectors<T, W> heads[kHeadsInFlight];
-  const auto load = [&](int first) __attribute__((always_inline)) {
+  const auto load = [&](int first) ROPE_INLINE_LAMBDA {
 #pragma unroll
     for (int i = 0; i < kHeadsInFlight; ++i) {
       if (first + i >= rows.count) break;
@@ -49,6 +46,12 @@ __global__ void __launch_bounds__(kMaxBlockThreads, kMinBlocks)
     }
     load(first + kHeadsInFlight);
   }
+}
+
+RopeKernel* rope_kernel_for(Dtype dtype, int width) {
+  return choose_kernel<RopeKernel, Widths::kAll>(dtype, width, [](auto element, auto w) {
+    return rope_kernel<decltype(element), decltype(w)::value>;
+  });
 }
 
 }  // namespace rope::gpu

@@ -1,0 +1,77 @@
+// What the fused operations add to Params: an RMSNorm before the rotation, and a cache after it.
+#pragma once
+
+#include "core/positions.h"
+
+namespace rope {
+
+constexpr int kMaxNormHeadDim = 512;
+
+// How an output is stored.
+enum class Storage : uint8_t { kSame, kFloat8E4M3, kFloat8E5M2 };
+
+// Goes with the Operand of the same index.
+struct Treatment {
+  int head_dim;  // v may have its own
+  bool rotated, normalised;
+  // The output is a cache, whose batch stride goes from block to block and token stride from row
+  // to row.
+  bool cached;
+  Storage storage;
+  Dtype weight_dtype;
+  Table weight;        // absent for a factor of 1
+  const float* scale;  // of a float8 cache; absent for 1
+
+  // For the backward pass, in which `in` is the forward input and `out` its gradient.
+  const void* grad;
+  Strides grad_strides;
+  void* weight_sums;  // [rows, head_dim], which add up to the weight's gradient; may be absent
+};
+
+struct Fusion {
+  Treatment of[kMaxOperands];
+  bool backward;
+  double eps, weight_offset, inverse_head_dim;
+  Indices slots;  // [batch, tokens]; absent when there is no cache
+  int64_t block_size, capacity;
+};
+
+// With no fusion, an operand is only rotated.
+ROPE_INLINE Treatment treatment_of(const Params& p, const Fusion* f, int operand) {
+  if (f) return f->of[operand];
+  Treatment plain{};
+  plain.head_dim = p.head_dim;
+  plain.rotated = true;
+  return plain;
+}
+
+// What a token's slot and position mean for it.
+enum class Fate : uint8_t { kStored, kSkipped, kInvalid };
+
+struct Destination {
+  Fate fate;
+  int64_t block, row;
+};
+
+ROPE_INLINE Destination destination_of(const Params& p, const Fusion& f, int64_t batch,
+                                       int64_t token) {
+  const int64_t slot = f.slots.at(token, batch);
+  if (slot < 0 || is_padding(p.positions, token)) return {Fate::kSkipped, 0, 0};
+  if (slot >= f.capacity || (!p.angles.computed() && table_row(p, batch, token) < 0)) {
+    return {Fate::kInvalid, 0, 0};
+  }
+  const int64_t block = slot / f.block_size;
+  return {Fate::kStored, block, slot - block * f.block_size};
+}
+
+// Rounds to nearest even, and saturates at the largest finite value.
+ROPE_INLINE uint8_t to_float8(float x, Storage storage) {
+  const bool e4m3 = storage == Storage::kFloat8E4M3;
+  const uint32_t sign = (bit_cast<uint32_t>(x) >> 24) & 0x80u;
+  const uint32_t magnitude = bit_cast<uint32_t>(x) & 0x7fffffffu;
+  const uint32_t largest = bit_cast<uint32_t>(e4m3 ? 448.0f : 57344.0f);
+  const uint32_t bits = round_magnitude(smaller(magnitude, largest), e4m3 ? 4 : 5, e4m3 ? 3 : 2);
+  return uint8_t(sign | (magnitude > 0x7f800000u ? 0x7fu : bits));
+}
+
+}  // namespace rope

@@ -1,0 +1,184 @@
+// The row kernels that normalise, or that store float8.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/blocks.h"
+
+namespace rope::cpu {
+namespace {
+
+template <class F, class T>
+ROPE_INLINE Real<T> dot(const T* x, const T* y, int count) {
+  using S = typename F::Simd;
+  typename S::V first = S::splat(0), second = first;
+  int i = 0;
+  for (; i + 2 * S::kLanes <= count; i += 2 * S::kLanes) {
+    Block<S, 1> u, v;  // the order of the terms does not matter
+    u.template load<S::template kPrefersPairs<T>>(x + i, 0, S::kLanes);
+    v.template load<S::template kPrefersPairs<T>>(y + i, 0, S::kLanes);
+    first = multiply_add(u.a[0], v.a[0], first);
+    second = multiply_add(u.b[0], v.b[0], second);
+  }
+  Real<T> total = S::sum(first + second);
+  for (; i < count; ++i) total = rope::multiply_add(widen(x[i]), widen(y[i]), total);
+  return total;
+}
+
+ROPE_INLINE float square_root(float x) { return __builtin_sqrtf(x); }
+ROPE_INLINE double square_root(double x) { return __builtin_sqrt(x); }
+
+// A row's channels, in the three runs of a planar row.
+template <class F>
+struct Head {
+  using T = typename F::T;
+  using R = typename F::R;
+  int size, start, pairs;
+  R eps, inverse_size;
+
+  Head(const Workspace& w, const Rows& rows)
+      : size(rows.head_dim),
+        start(w.fusion->of[rows.operand].rotated ? w.params.rotary_start : 0),
+        pairs(w.fusion->of[rows.operand].rotated ? w.params.pairs : 0),
+        eps(R(w.fusion->eps)),
+        inverse_size(R(w.fusion->inverse_head_dim)) {}
+
+  template <class E>
+  ROPE_INLINE R inverse_rms(const E* x) const {
+    return 1 / square_root(rope::multiply_add(dot<F>(x, x, size), inverse_size, eps));
+  }
+
+  // Calls visit(instruction set, channel, place in a planar row) for the unrotated channels.
+  template <class Visitor>
+  ROPE_INLINE void for_each_unpaired(Visitor visit) const {
+    const int end = start + 2 * pairs;
+    if (end - start == size) return;
+    F::for_each_vector(start,
+                       [&](auto s, int64_t i) ROPE_INLINE_LAMBDA { visit(s, i, 2 * pairs + i); });
+    F::for_each_vector(size - end,
+                       [&](auto s, int64_t i) ROPE_INLINE_LAMBDA { visit(s, end + i, end + i); });
+  }
+
+  void to_planar(const T* row, R* planar) const {
+    F::for_each_block(pairs, [&](auto x, int64_t j) ROPE_INLINE_LAMBDA {
+      x.template load<F::kAdjacentIn>(row + start, j, pairs);
+      x.for_each(j, [&](auto a, auto b, int64_t i) ROPE_INLINE_LAMBDA {
+        decltype(x)::Simd::store(planar + i, a);
+        decltype(x)::Simd::store(planar + pairs + i, b);
+      });
+    });
+    for_each_unpaired([&](auto s, int64_t channel, int64_t place)
+                          ROPE_INLINE_LAMBDA { s.store(planar + place, s.load(row + channel)); });
+  }
+
+  void from_planar(const R* planar, T* row) const {
+    F::for_each_block(pairs, [&](auto x, int64_t j) ROPE_INLINE_LAMBDA {
+      x.for_each(j, [&](auto& a, auto& b, int64_t i) ROPE_INLINE_LAMBDA {
+        a = decltype(x)::Simd::load(planar + i);
+        b = decltype(x)::Simd::load(planar + pairs + i);
+      });
+      x.template store<F::kAdjacentOut>(row + start, j, pairs);
+    });
+    for_each_unpaired([&](auto s, int64_t channel, int64_t place)
+                          ROPE_INLINE_LAMBDA { s.store(row + channel, s.load(planar + place)); });
+  }
+
+  ROPE_INLINE void rotate_planar(R* planar, const Coefficients<R*>& k) const {
+    F::for_each_vector(pairs, [&](auto s, int64_t j) ROPE_INLINE_LAMBDA {
+      Block<decltype(s), 1> x;
+      x.template load<false>(planar, j, pairs);
+      x.rotate_by(k, j);
+      x.template store<false>(planar, j, pairs);
+    });
+  }
+};
+
+template <class F>
+void norm_rope_rows(const Workspace& w, const Rows& rows) {
+  using T = typename F::T;
+  using R = typename F::R;
+  const Head<F> head(w, rows);
+  const R* weight = static_cast<const R*>(w.weights[rows.operand]);
+  const bool rotates = rows.rotates;
+  const int64_t in_step = rows.in.step;
+  int64_t left = rows.count;
+  // A row's sum and square root are under way while the row before it is rotated.
+  R next = head.inverse_rms(rows.in.first<const T>());
+  for_each_row<T>(w, rows, [&](const T* in, T* out, const auto& k) ROPE_INLINE_LAMBDA {
+    const R scale = next;
+    if (--left > 0) next = head.inverse_rms(in + in_step);
+    F::for_each_block(head.pairs, [&](auto x, int64_t j) ROPE_INLINE_LAMBDA {
+      using S = typename decltype(x)::Simd;
+      x.template load<F::kAdjacentIn>(in + head.start, j, head.pairs);
+      x.for_each(j, [&](auto& a, auto& b, int64_t i) ROPE_INLINE_LAMBDA {
+        a = a * S::splat(scale) * S::load(weight + i);
+        b = b * S::splat(scale) * S::load(weight + head.pairs + i);
+      });
+      if (rotates) x.rotate_by(k, j);
+      x.template store<F::kAdjacentOut>(out + head.start, j, head.pairs);
+    });
+    head.for_each_unpaired([&](auto s, int64_t channel, int64_t place) ROPE_INLINE_LAMBDA {
+      s.store(out + channel, s.load(in + channel) * s.splat(scale) * s.load(weight + place));
+    });
+  });
+}
+
+// With n = x / rms(x), and g the incoming gradient once it has been through the transposed
+// rotation:
+//   dweight += g n
+//   dx = (g weight - n mean(g weight n)) / rms(x)
+template <class F>
+void norm_rope_backward_rows(const Workspace& w, const Rows& rows) {
+  using T = typename F::T;
+  using R = typename F::R;
+  const Head<F> head(w, rows);
+  const R* weight = static_cast<const R*>(w.weights[rows.operand]);
+  R* sums = static_cast<R*>(w.sums[rows.operand]);
+  R *x = static_cast<R*>(w.planes[0]), *g = static_cast<R*>(w.planes[1]);
+  const T* grad = rows.grad.first<const T>();
+  const int size = head.size;
+  for_each_row<T>(w, rows, [&](const T* in, T* out, const auto& k) ROPE_INLINE_LAMBDA {
+    head.to_planar(in, x);
+    const R scale = head.inverse_rms(x);
+    head.to_planar(grad, g);
+    grad += rows.grad.step;
+    if (rows.rotates) head.rotate_planar(g, k);
+#pragma omp simd
+    for (int i = 0; i < size; ++i) {
+      x[i] *= scale;
+      sums[i] = rope::multiply_add(g[i], x[i], sums[i]);
+      g[i] *= weight[i];
+    }
+    const R mean = dot<F>(g, x, size) * head.inverse_size;
+#pragma omp simd
+    for (int i = 0; i < size; ++i) g[i] = rope::multiply_add(-x[i], mean, g[i]) * scale;
+    head.from_planar(g, out);
+  });
+}
+
+template <class F>
+void float8_rows(const Workspace& w, const Rows& rows) {
+  using T = typename F::T;
+  using R = typename F::R;
+  const Head<F> head(w, rows);
+  const Treatment& treatment = w.fusion->of[rows.operand];
+  const R* weight = static_cast<const R*>(w.weights[rows.operand]);
+  const R divisor = treatment.scale ? *treatment.scale : 1;
+  R* x = static_cast<R*>(w.planes[0]);
+  for_each_row<T, uint8_t>(w, rows,
+                           [&](const T* in, uint8_t* out, const auto& k) ROPE_INLINE_LAMBDA {
+                             head.to_planar(in, x);
+                             if (treatment.normalised) {
+                               const R scale = head.inverse_rms(x);
+                               for (int i = 0; i < head.size; ++i) x[i] = x[i] * scale * weight[i];
+                             }
+                             head.rotate_planar(x, k);
+                             for (int i = 0; i < head.size; ++i) {
+                               out[treatment.rotated ? w.channels[i] : i] =
+                                   to_float8(float(x[i] / divisor), treatment.storage);
+                             }
+                           });
+}
+
+}  // namespace
+}  // namespace rope::cpu

@@ -1,0 +1,46 @@
+// The row kernel that only rotates.
+#pragma once
+
+#include "cpu/blocks.h"
+
+namespace rope::cpu {
+namespace {
+
+// A short copy, for which a call to memcpy would cost more than the bytes.
+template <class T>
+ROPE_INLINE void copy_run(const T* from, T* to, int count) {
+  constexpr int kStep = 32 / sizeof(T);
+  if (count < kStep) {
+    for (int i = 0; i < count; ++i) std::memcpy(to + i, from + i, sizeof(T));
+    return;
+  }
+  for (int i = 0; i < count - kStep; i += kStep) std::memcpy(to + i, from + i, 32);
+  std::memcpy(to + count - kStep, from + count - kStep, 32);
+}
+
+template <class F>
+void rope_rows(const Workspace& w, const Rows& rows) {
+  using T = typename F::T;
+  const int pairs = rows.rotates ? w.params.pairs : 0;
+  const int start = rows.rotates ? w.params.rotary_start : 0;
+  const int end = start + 2 * pairs, after = rows.head_dim - end;
+  const auto rotate_row = [=](const T* in, T* out, const auto& k) ROPE_INLINE_LAMBDA {
+    F::for_each_block(pairs, [&](auto x, int64_t j) ROPE_INLINE_LAMBDA {
+      x.template load<F::kAdjacentIn>(in + start, j, pairs);
+      x.rotate_by(k, j);
+      x.template store<F::kAdjacentOut>(out + start, j, pairs);
+    });
+  };
+  if (start + after == 0 || rows.in.first<T>() == rows.out.first<T>()) {
+    for_each_row<T>(w, rows, rotate_row);
+  } else {
+    for_each_row<T>(w, rows, [&](const T* in, T* out, const auto& k) ROPE_INLINE_LAMBDA {
+      copy_run(in, out, start);
+      rotate_row(in, out, k);
+      copy_run(in + end, out + end, after);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace rope::cpu

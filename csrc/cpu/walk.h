@@ -1,0 +1,32 @@
+// Takes one thread through its tokens, a tile at a time, in the order of memory.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace rope::cpu {
+
+constexpr int kStackScratch = 64 * 1024;  // bytes; only heads of thousands of channels need more
+
+// Tokens are numbered along an inner axis, the one with the smaller stride, then an outer one.
+class Tiling {
+ public:
+  Tiling(const Params& params, const Fusion* fusion);
+
+  int64_t scratch_bytes() const {
+    return fixed_bytes_ + tile_tokens_ * (coefficient_bytes_ + 3 * staged_row_bytes_);
+  }
+
+  // Does part `part` of `parts` equal ones. The backward pass writes that row of the weight sums.
+  void walk(const Kernels& kernels, int part, int parts, char* scratch) const;
+
+ private:
+  class Walker;
+
+  const Params& params_;
+  const Fusion* fusion_;
+  bool batch_is_inner_;
+  int tile_tokens_;
+  int64_t planar_bytes_ = 0, staged_row_bytes_ = 0, coefficient_bytes_, fixed_bytes_;
+};
+
+}  // namespace rope::cpu

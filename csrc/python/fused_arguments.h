@@ -1,0 +1,129 @@
+// From the further arguments of the fused operations to a Fusion. fused_rope/_fused_checks.py holds
+// the same rules with the messages that users see.
+#pragma once
+
+#include "python/arguments.h"
+
+namespace rope::python {
+
+// The fields of fused_rope._options.Norm and Cache, in their order.
+struct Norm {
+  py::handle weights[2], always, eps, weight_offset;
+};
+
+struct Cache {
+  py::handle v, k_cache, v_cache, slots, k_scale, v_scale;
+};
+
+// A call on q and perhaps k, each of which may be normalised.
+class FusedCall : public Call {
+ public:
+  const Norm norm;
+  Fusion fusion{};
+
+  FusedCall(py::handle inputs, py::handle norm_fields, const Options& o)
+      : Call(inputs, o, false), norm(fields_of<Norm>(norm_fields)) {
+    require(count <= 2 && params.adjacent_in == params.adjacent_out, "not q and k");
+    fusion.eps = number(norm.eps);
+    fusion.weight_offset = number(norm.weight_offset);
+    fusion.inverse_head_dim = 1.0 / larger(params.head_dim, 1);
+    require(fusion.eps >= 0, "eps is negative");
+    for (int i = 0; i < 2; ++i) read_weight(i);
+  }
+
+  void read_grads(py::handle grads) {
+    require(PyTuple_Check(grads.ptr()) && PyTuple_GET_SIZE(grads.ptr()) == count, "bad gradients");
+    fusion.backward = true;
+    params.angles.transpose = true;
+    for (int i = 0; i < count; ++i) {
+      if (!tensors[i]) continue;
+      const View grad = on_device(PyTuple_GET_ITEM(grads.ptr(), i));
+      require(treatments_[i].normalised && float_dtype(grad) == params.dtype &&
+                  grad.rank == layout.rank &&
+                  std::equal(grad.shape, grad.shape + grad.rank, xs[i].shape),
+              "a gradient is unlike its tensor");
+      treatments_[i].grad = grad.data;
+      treatments_[i].grad_strides = layout.strides(grad);
+    }
+  }
+
+  py::object add_treated_result(int i) {
+    if (xs[i].numel > 0) fusion.of[params.operand_count] = treatments_[i];
+    return add_result(i);
+  }
+
+  void add_caches(const Cache& c) {
+    const View v = on_device(c.v), slots = on_device(c.slots);
+    require(v.rank == layout.rank && float_dtype(v) == params.dtype &&
+                layout.batch_size(v) == params.batch && v.shape[layout.token] == params.tokens &&
+                v.shape[v.rank - 1] < kMaxHeadDim,
+            "v is unlike k");
+    require(slots.rank == layout.rank - 2 && slots.shape[slots.rank - 1] == params.tokens &&
+                (layout.packed() || slots.shape[0] == params.batch),
+            "the slots' shape is wrong");
+    fusion.slots = indices(slots);
+
+    const View k_cache = on_device(c.k_cache), v_cache = on_device(c.v_cache);
+    Treatment copied{};
+    copied.head_dim = int(v.shape[v.rank - 1]);
+    add_cached(xs[1], treatments_[1], k_cache, c.k_scale);
+    add_cached(v, copied, v_cache, c.v_scale);
+    require(std::equal(k_cache.shape, k_cache.shape + 2, v_cache.shape),
+            "the caches' slots differ");
+    require(k_cache.numel == 0 || v_cache.numel == 0 || k_cache.data != v_cache.data,
+            "the caches are one view");
+    fusion.block_size = k_cache.shape[1];
+    fusion.capacity = k_cache.shape[0] * k_cache.shape[1];
+  }
+
+  // Only where the host can read the device's memory.
+  void check_destinations() const {
+    check_boundaries();
+    for (int64_t b = 0; b < params.batch; ++b) {
+      for (int64_t t = 0; t < params.tokens; ++t) {
+        require(destination_of(params, fusion, b, t).fate != Fate::kInvalid,
+                "a slot or a position is out of range");
+      }
+    }
+  }
+
+ private:
+  Treatment treatments_[2]{};
+
+  void read_weight(int i) {
+    Treatment& t = treatments_[i];
+    const bool weighted = !norm.weights[i].is_none();
+    t.head_dim = params.head_dim;
+    t.rotated = true;
+    t.normalised = norm.always.is_none() ? weighted : flag(norm.always);
+    require(!weighted || (t.normalised && tensors[i]), "a weight has nothing to scale");
+    require(!t.normalised || params.head_dim <= kMaxNormHeadDim,
+            "the head is too large for a norm");
+    if (!weighted) return;
+    const View weight = on_device(norm.weights[i]);
+    require(weight.rank == 1 && weight.shape[0] == params.head_dim, "a weight's shape is wrong");
+    t.weight_dtype = float_dtype(weight);
+    t.weight = {weight.data, {0, 0, 0, weight.strides[0]}};
+  }
+
+  void add_cached(const View& x, Treatment t, const View& cache, py::handle scale) {
+    require(cache.rank == 4 && cache.shape[2] == x.shape[layout.head] &&
+                cache.shape[3] == t.head_dim && !cache.is_expanded(),
+            "a cache's shape is wrong");
+    t.cached = true;
+    if (cache.has_dtype(kDLFloat8_e4m3fn, 8)) t.storage = Storage::kFloat8E4M3;
+    if (cache.has_dtype(kDLFloat8_e5m2, 8)) t.storage = Storage::kFloat8E5M2;
+    require(t.storage != Storage::kSame || (float_dtype(cache) == params.dtype && scale.is_none()),
+            "a cache's dtype is wrong");
+    if (!scale.is_none()) {
+      const View v = on_device(scale);
+      require(v.numel == 1 && v.has_dtype(kDLFloat, 32), "a scale is not one float32");
+      t.scale = reinterpret_cast<const float*>(v.data);
+    }
+    const int64_t* s = cache.strides;
+    if (add_operand(x, cache.data, {s[0], s[1], s[2], s[3]}))
+      fusion.of[params.operand_count - 1] = t;
+  }
+};
+
+}  // namespace rope::python

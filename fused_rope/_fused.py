@@ -1,0 +1,119 @@
+"""The public functions that fuse the rotation with its neighbours."""
+
+from typing import Any
+
+from torch import Tensor
+
+from . import _fused_route
+
+
+def fused_norm_rope(
+    q: Tensor,
+    k: Tensor | None,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    inv_freq: Tensor | None = None,
+    base: float | None = None,
+    positions: Tensor | None = None,
+    offset: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    layout: str = "bshd",
+    interleaved: bool = False,
+    rotary_dim: int | None = None,
+    rotary_start: int = 0,
+    attention_factor: float = 1.0,
+    inverse: bool = False,
+) -> tuple[Tensor, Any]:
+    """RMSNorm over each head of q and k, then `fused_rope`, in one pass with one rounding.
+
+    A head becomes `x / sqrt(mean(x²) + eps) * (weight_offset + weight)` and is then rotated.
+    Gradients reach q, k and both weights. Heads may have up to 512 channels.
+
+    >>> import torch
+    >>> q, k, weight = torch.randn(2, 16, 32, 128), torch.randn(2, 16, 8, 128), torch.ones(128)
+    >>> q, k = fused_norm_rope(q, k, weight, weight, base=1e6)
+
+    Args:
+        q, k: As for `fused_rope`, which also describes the other keywords. k may be None.
+        q_weight, k_weight: `[D]` in any float dtype, or None for a factor of 1.
+        weight_offset: 1.0 for models that store their weights less one, such as Gemma.
+
+    Returns:
+        q and k.
+    """
+    options = (
+        cos, sin, inv_freq, base, positions, offset, cu_seqlens, layout,
+        interleaved, rotary_dim, rotary_start, attention_factor, inverse, None, False, False,
+    )  # fmt: skip
+    norm = (q_weight, k_weight, True, eps, weight_offset)
+    return _fused_route.norm_rope((q, k), norm, options)  # type: ignore[return-value]
+
+
+def fused_rope_to_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    norm: bool | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    inv_freq: Tensor | None = None,
+    base: float | None = None,
+    positions: Tensor | None = None,
+    offset: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    layout: str = "bshd",
+    interleaved: bool = False,
+    rotary_dim: int | None = None,
+    rotary_start: int = 0,
+    attention_factor: float = 1.0,
+    inverse: bool = False,
+) -> Tensor:
+    """One inference step in one launch: normalises and rotates q and k, and caches k and v.
+
+    >>> import torch
+    >>> q, k, v = torch.randn(2, 1, 32, 128), torch.randn(2, 1, 8, 128), torch.randn(2, 1, 8, 128)
+    >>> k_cache, v_cache = torch.zeros(2, 10, 16, 8, 128)
+    >>> slots, lengths = torch.tensor([[5], [39]]), torch.tensor([5, 7])
+    >>> q = fused_rope_to_cache(q, k, v, k_cache, v_cache, slots, base=1e6, offset=lengths)
+
+    Args:
+        q, k, v: As for `fused_rope`, which also describes the other keywords. They are left
+            unchanged, and must not require grad. v is not rotated, and may have its own head size.
+        k_cache, v_cache: `[blocks, block_size, H, D]` with any strides, in the tensors' dtype,
+            float8_e4m3fn or float8_e5m2.
+        slots: `[B, S]` or `[T]`. A token goes to block `slot // block_size`, row
+            `slot % block_size`. A negative slot stores nothing, and its q is copied. Slots never
+            imply positions.
+        q_weight, k_weight, eps, weight_offset: As for `fused_norm_rope`.
+        norm: By default a tensor is normalised when it has a weight. True normalises both.
+        k_scale, v_scale: One float32 each. A float8 cache stores `value / scale`, saturating.
+
+    Returns:
+        The new q.
+    """
+    options = (
+        cos, sin, inv_freq, base, positions, offset, cu_seqlens, layout,
+        interleaved, rotary_dim, rotary_start, attention_factor, inverse, None, False, False,
+    )  # fmt: skip
+    new_q: Tensor = _fused_route.rope_to_cache(
+        (q, k),
+        (q_weight, k_weight, norm, eps, weight_offset),
+        (v, k_cache, v_cache, slots, k_scale, v_scale),
+        options,
+    )
+    return new_q

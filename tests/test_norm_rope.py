@@ -1,0 +1,208 @@
+"""fused_norm_rope against torch's RMSNorm and the rotation in float64, on every back end."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from parameterized import parameterized
+
+from fused_rope import fused_norm_rope, reference
+from tests import strategies
+from tests.support import (
+    DTYPES,
+    LAYOUTS,
+    arithmetic_error,
+    assert_rounded_once,
+    exactly,
+    randint,
+    randn,
+    scattered,
+    shape_in,
+    tables,
+    tensor,
+)
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+
+def unfused(x, weight, eps=1e-6, weight_offset=0.0, **keywords):
+    weight = None if weight is None else weight_offset + weight
+    x = (
+        torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
+        if x.numel()
+        else x * (1 if weight is None else weight)
+    )
+    return reference.rope(x, **{name: exactly(value) for name, value in keywords.items()})
+
+
+def largest(x):
+    return exactly(x).abs().max() if x.numel() else 0
+
+
+def check(xs, weights, function=fused_norm_rope, grad_layout=None, **keywords):
+    leaves = [None if t is None else t.detach().requires_grad_() for t in (*xs, *weights)]
+    ys = function(*leaves, **keywords)
+    grads = [None if y is None else randn(*y.shape, dtype=y.dtype) for y in ys]
+    grads = [g if g is None or not grad_layout else scattered(g, **grad_layout) for g in grads]
+    torch.autograd.backward([y for y in ys if y is not None], [g for g in grads if g is not None])
+    for x, weight, y, grad in zip(leaves[:2], leaves[2:], ys, grads, strict=True):
+        if x is None:
+            assert y is None
+            continue
+        exact_x, exact_weight = (
+            None if t is None else exactly(t).requires_grad_() for t in (x, weight)
+        )
+        exact = unfused(exact_x, exact_weight, **keywords)
+        exact.backward(exactly(grad))
+        assert y.dtype == x.dtype
+        assert function is not fused_norm_rope or y.stride() == torch.empty_like(x).stride()
+
+        # The norm adds a few roundings in the arithmetic's type to the rotation's own.
+        scale = (exactly(x).square().mean(-1, keepdim=True) + keywords.get("eps", 1e-6)).rsqrt()
+        unit = exactly(x).abs() * scale
+        factor = 1 if weight is None else largest(weight) + abs(keywords.get("weight_offset", 0))
+        relative = 3 * arithmetic_error(x.new_ones(1), keywords)
+        assert_rounded_once(y, exact.detach(), relative * factor * largest(unit))
+        assert_rounded_once(
+            x.grad, exact_x.grad, relative * factor * largest(grad) * scale * (1 + unit)
+        )
+        if weight is not None:
+            terms = unit.flatten(0, -2).norm(dim=0)  # rounding errors add in quadrature
+            assert_rounded_once(
+                weight.grad, exact_weight.grad, 2 * relative * largest(grad) * terms
+            )
+
+
+def qk(head_dim=32, dtype=torch.float32, layout="bshd", heads=(5, 2), batch=2, tokens=3):
+    xs = [randn(*shape_in(layout, batch, tokens, h, head_dim), dtype=dtype) for h in heads]
+    return xs, [randn(head_dim, dtype=dtype) for _ in heads]
+
+
+@parameterized.expand(itertools.product(DTYPES, [False, True]))
+def test_head_sizes(dtype, interleaved):
+    for head_dim in (2, 6, 24, 64, 72, 80, 96, 128, 256, 272, 510, 512):
+        source = {"base": 1e4} if head_dim % 3 else tables(3, head_dim, dtype=dtype)
+        check(*qk(head_dim, dtype, batch=1), interleaved=interleaved, **source)
+
+
+@parameterized.expand(
+    [(128, 0, 64), (192, 128, 64), (96, 16, 48), (33, 3, 16), (511, 1, 2), (16, 4, 0)]
+)
+def test_channels_that_do_not_rotate_are_normalised_too(head_dim, start, rotary_dim):
+    for dtype, interleaved in itertools.product([torch.bfloat16, torch.float32], [False, True]):
+        keywords = {"rotary_start": start, "rotary_dim": rotary_dim, "interleaved": interleaved}
+        check(*qk(head_dim, dtype, batch=1), base=1e4, **keywords)
+
+
+@parameterized.expand([(layout,) for layout in LAYOUTS])
+def test_layouts_and_the_strides_of_gradients(layout):
+    rank = len(layout)
+    for grad_layout in (
+        None,
+        {"order": range(rank)[::-1]},
+        {"offset": 1},
+        {"order": (1, 0, *range(2, rank))},
+    ):
+        check(*qk(layout=layout), layout=layout, grad_layout=grad_layout, offset=2, **tables(9, 16))
+
+
+@parameterized.expand(itertools.product(DTYPES, DTYPES))
+def test_weights_of_any_dtype_and_stride(dtype, weight_dtype):
+    xs, weights = qk(dtype=dtype)
+    q_weight, k_weight = (w.to(weight_dtype) for w in weights)
+    check(xs, [q_weight, k_weight.float()], base=1e4, weight_offset=1.0, eps=1e-2)
+    check(xs, [scattered(q_weight, step=2), scattered(k_weight, offset=1)], base=1e4)
+
+
+def test_a_missing_weight_is_a_factor_of_1_whatever_the_offset():
+    (q, k), (weight, _) = qk()
+    check([q, k], [None, weight], base=1e4, weight_offset=1.0)
+    check([q, k], [None, None], base=1e4, weight_offset=1.0)
+    check([q, None], [weight, None], base=1e4)
+
+
+def test_padding_is_normalised_but_not_rotated():
+    keywords = {"layout": "thd", "cu_seqlens": tensor([0, 5, 5, 12]), "offset": 1}
+    check(*qk(layout="thd", tokens=16), **keywords, **tables(8, 16))
+
+
+@parameterized.expand([(1, 301), (67, 3), (3, 67)])
+def test_more_tokens_than_the_backward_pass_takes_at_once(batch, tokens):
+    xs, weights = qk(32, torch.bfloat16, heads=(9, 2), batch=batch, tokens=tokens)
+    check(xs, [w.float() for w in weights], base=1e4, positions=randint(0, 900, batch, tokens))
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_any_call(data):
+    xs, keywords = strategies.draw_call(data.draw, count=2)
+    weights = [randn(xs[0].shape[-1], dtype=data.draw(st.sampled_from(DTYPES))) for _ in xs]
+    check(xs, weights, **keywords)
+    check(xs, weights, reference.norm_rope, **keywords)
+
+
+def test_gradients_are_the_same_on_every_run():
+    xs, weights = qk(64, heads=(8, 2), tokens=70)
+    leaves = [t.requires_grad_() for t in (*xs, *weights)]
+    first, *others = (
+        torch.autograd.grad(fused_norm_rope(*leaves, base=1e4), leaves, xs) for _ in range(3)
+    )
+    assert all(all(map(torch.equal, first, other)) for other in others)
+
+
+def test_only_the_inputs_are_saved():
+    xs, weights = qk()
+    saved, leaves = [], [t.requires_grad_() for t in (*xs, *weights)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        fused_norm_rope(*leaves, base=1e4)
+    assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in leaves]
+
+
+@parameterized.expand(itertools.product(range(4), range(2)))
+def test_one_trained_input_and_one_used_result(trained, used):
+    xs, weights = qk()
+    inputs = [*xs, *weights]
+    leaf = inputs[trained].requires_grad_()
+    ys, wanted = (f(*inputs, base=1e4)[used] for f in (fused_norm_rope, reference.norm_rope))
+    assert ys.requires_grad == (trained % 2 == used)
+    if ys.requires_grad:
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), leaf) for y in (ys, wanted)))
+
+
+def test_a_head_of_zeros_stays_zero():
+    (q, k), weights = qk()
+    assert not any(y.any() for y in fused_norm_rope(q * 0, k * 0, *weights, base=1e4))
+
+
+@parameterized.expand(
+    [
+        (
+            lambda: {"q": randn(1, 2, 2, 514), "k": None, "q_weight": None, "k_weight": None},
+            ValueError,
+            "at most 512",
+        ),
+        (lambda: {"k": randn(2, 3, 2, 16)}, ValueError, "k has shape"),
+        (lambda: {"k": None}, ValueError, "k_weight was given, but k is None"),
+        (
+            lambda: {"q_weight": randn(16)},
+            ValueError,
+            r"q_weight has shape \[16\]; expected \[32\]",
+        ),
+        (lambda: {"k_weight": randn(2, 32)}, ValueError, "k_weight has shape"),
+        (lambda: {"k_weight": randint(0, 2, 32)}, TypeError, "k_weight has dtype"),
+        (lambda: {"k_weight": randn(32).to("meta")}, ValueError, "k_weight is on meta"),
+        (lambda: {"eps": -1e-6}, ValueError, "eps is -1e-06"),
+        (lambda: {"eps": None}, TypeError, "eps is a NoneType"),
+        (lambda: {"weight_offset": float("nan")}, ValueError, "weight_offset is nan"),
+        (lambda: {"base": None, **tables(2, 16)}, IndexError, "2 rows"),
+        (lambda: {"inplace": True}, TypeError, "inplace"),
+    ]
+)
+def test_errors(change, error, message):
+    xs, weights = qk()
+    arguments = dict(zip(("q", "k", "q_weight", "k_weight"), (*xs, *weights), strict=True))
+    for function in (fused_norm_rope, reference.norm_rope):
+        with pytest.raises(error, match=message):
+            function(**(arguments | {"base": 1e4} | change()))
