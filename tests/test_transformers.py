@@ -1,0 +1,306 @@
+"""Patching real transformers architectures, at a tiny size."""
+
+import copy
+import pickle
+import sys
+import types
+from unittest import mock
+
+import accelerate
+import pytest
+import torch
+import transformers
+from parameterized import parameterized
+
+from examples import patch_smollm, transformers_sweep
+from fused_rope import _route
+from fused_rope.integrations import _pending_norm
+from fused_rope.integrations._stand_in import Recipe
+from fused_rope.integrations.transformers import patch
+
+pytestmark = pytest.mark.filterwarnings("error:fused_rope")
+
+IDS = torch.arange(3, 17).view(2, 7)
+LAYERS = ["model.layers.0.self_attn", "model.layers.1.self_attn"]
+# Without and with a norm before RoPE.
+KINDS = [("llama",), ("qwen3",)]
+
+
+def tiny(model_type, **settings):
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        **{
+            "vocab_size": 32,
+            "hidden_size": 64,
+            "intermediate_size": 32,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 16,
+            "initializer_range": 0.2,
+            "pad_token_id": 0,
+            "bos_token_id": 1,
+            "eos_token_id": None,
+        }
+        | settings,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def launches(model):
+    """How many RoPE calls of one forward pass reach the kernels."""
+    with mock.patch.object(Recipe, "run", autospec=True, side_effect=Recipe.run) as run:
+        model(IDS)
+    return run.call_count
+
+
+def norm_launches(model):
+    with mock.patch.object(
+        _pending_norm, "fused_norm_rope", wraps=_pending_norm.fused_norm_rope
+    ) as fused:
+        model(IDS)
+    return fused.call_count
+
+
+def logits_and_gradients(model):
+    model.zero_grad()
+    output = model(IDS, labels=IDS, use_cache=False)
+    output.loss.backward()
+    return [output.logits.detach(), *(p.grad for p in model.parameters())]
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@parameterized.expand(
+    [
+        ("llama", False),
+        ("qwen3", True),
+        ("gemma3", True),
+        ("gpt_neox", False),
+        ("phi3", False),
+        ("cohere", False),
+        ("glm4", False),
+        ("deepseek_v3", False),
+        ("gpt_oss", False),
+        ("modernbert", False),
+        ("qwen2_vl", False),
+        ("qwen3_vl", True),
+    ]
+)
+def test_family_keeps_its_outputs_and_gradients(family, fuses_norm):
+    result = transformers_sweep.check(family)
+    assert (result.status, result.note) == ("patched", "")
+    assert result.modules_run == result.modules
+    assert result.fuses_norm == fuses_norm
+
+
+def test_the_sweep_notices_a_wrong_patch():
+    patch(tiny("llama"))  # the probe has its turn before the fault goes in
+    rope = _route.rope
+    with mock.patch.object(
+        _route, "rope", lambda xs, o, *rest: rope(xs, o._replace(attention_factor=1.01), *rest)
+    ):
+        assert transformers_sweep.check("llama").status == "different"
+
+
+@parameterized.expand(KINDS)
+def test_only_that_instance_changes(model_type):
+    model, other = tiny(model_type), tiny(model_type)
+    modeling = sys.modules[type(model).__module__]
+    function = modeling.apply_rotary_pos_emb
+    handle = patch(model, strict=True)
+    assert (handle.patched, handle.skipped) == (LAYERS, {})
+    assert [launches(m) for m in (model, other, tiny(model_type))] == [2, 0, 0]
+    assert modeling.apply_rotary_pos_emb is function
+
+
+@parameterized.expand(KINDS)
+def test_patching_twice_is_patching_once_and_undo_restores_every_bit(model_type):
+    model = tiny(model_type)
+    classes, before = list(map(type, model.modules())), model(IDS).logits
+    first, second = patch(model), patch(model)
+    assert (second.patched, launches(model)) == (LAYERS, 2)
+    first.undo()
+    assert list(map(type, model.modules())) == classes
+    assert torch.equal(model(IDS).logits, before)
+    second.undo()
+    patch(model)
+    first.undo()
+    assert launches(model) == 2
+
+
+@parameterized.expand([(copy.deepcopy,), (lambda model: pickle.loads(pickle.dumps(model)),)])
+def test_a_copy_is_patched_and_independent(duplicate):
+    model = tiny("qwen3")
+    handle = patch(model)
+    expected, twin = model(IDS).logits, duplicate(model)
+    handle.undo()
+    torch.nn.utils.vector_to_parameters(torch.zeros(model.num_parameters()), model.parameters())
+    assert torch.equal(twin(IDS).logits, expected)
+    assert (launches(twin), norm_launches(twin)) == (2, 2)
+    patch(twin).undo()
+    assert launches(twin) == 0
+
+
+@parameterized.expand([("llama", False), ("qwen3", False), ("qwen3", True)])
+def test_gradient_checkpointing_gives_the_same_gradients(model_type, reentrant):
+    model = tiny(model_type).train()
+    expected = logits_and_gradients(model)
+    patch(model)
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    with mock.patch.object(Recipe, "run", autospec=True, side_effect=Recipe.run) as run:
+        assert_same(logits_and_gradients(model), expected)
+    assert run.call_count == 4
+
+
+@parameterized.expand([("llama", "dynamic"), ("qwen3", "static")])
+def test_generate_gives_the_same_tokens_for_a_padded_batch(model_type, cache):
+    model, mask = tiny(model_type), torch.tensor([[1] * 7, [0, 0] + [1] * 5])
+    settings = {"attention_mask": mask, "max_new_tokens": 8, "cache_implementation": cache}
+    expected = model.generate(IDS, **settings)
+    patch(model)
+    assert torch.equal(model.generate(IDS, **settings), expected)
+
+
+def test_saved_files_are_those_of_the_unpatched_model(tmp_path):
+    model = tiny("qwen3")
+    model.save_pretrained(tmp_path / "before")
+    keys, text = list(model.state_dict()), repr(model)
+    patch(model)
+    model.save_pretrained(tmp_path / "after")
+    before, after = (
+        {file.name: file.read_bytes() for file in (tmp_path / name).iterdir()}
+        for name in ("before", "after")
+    )
+    assert "model.safetensors" in before and after == before
+    assert (list(model.state_dict()), repr(model)) == (keys, text)
+
+
+@parameterized.expand(KINDS)
+def test_compiles_whole_with_the_kernels_in_the_graph(model_type):
+    model, graphs = tiny(model_type, num_hidden_layers=1), []
+    expected = logits_and_gradients(model)
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    handle = patch(model)
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    assert_same(logits_and_gradients(compiled), expected)
+    handle.undo()
+    assert_same(logits_and_gradients(compiled), expected)
+    assert ["fused_rope" in code for code in graphs] == [True, False]
+
+
+def test_attention_weights_can_still_be_recorded():
+    model = tiny("llama", attn_implementation="eager")
+    expected = copy.deepcopy(model)(IDS, output_attentions=True).attentions
+    patch(model)
+    assert len(expected) == 2
+    assert_same(model(IDS, output_attentions=True).attentions, expected)
+
+
+@parameterized.expand([("llama",), ("qwen3",), ("gemma3_text",), ("olmo2",)])
+def test_autocast_caches_keys_of_the_same_dtype(model_type):
+    model = tiny(model_type)
+
+    def keys():
+        cache = transformers.DynamicCache(config=model.config)
+        with torch.autocast("cpu", torch.bfloat16):
+            model(IDS, cache=cache)
+        return cache.layers[0].keys
+
+    expected = keys()
+    patch(model)
+    torch.testing.assert_close(keys(), expected)
+
+
+def test_a_meta_model_can_be_patched_before_it_has_weights():
+    with torch.device("meta"):
+        model = tiny("qwen3")
+        assert patch(model).patched == LAYERS
+    source = tiny("qwen3")
+    model.load_state_dict(source.state_dict(), assign=True)
+    model.model.rotary_emb = source.model.rotary_emb
+    assert_same(model(IDS).logits, source(IDS).logits)
+    assert norm_launches(model) == 2
+
+
+def test_a_norm_with_a_hook_is_still_called():
+    model = tiny("qwen3")
+    twin = copy.deepcopy(model)
+    patch(model)
+    for m in (model, twin):
+        m.model.layers[0].self_attn.k_norm.register_forward_hook(lambda _, args, y: 2 * y)
+    assert_same(model(IDS).logits, twin(IDS).logits)
+    assert (launches(model), norm_launches(model)) == (2, 1)
+
+
+@parameterized.expand([("olmo2", 16), ("qwen3", 514)])
+def test_a_norm_across_heads_or_over_a_huge_head_is_not_fused(model_type, head_dim):
+    model = tiny(model_type, head_dim=head_dim)
+    patch(model)
+    assert (launches(model), norm_launches(model)) == (2, 0)
+
+
+def test_layers_without_rope_are_not_listed():
+    handle = patch(tiny("smollm3", no_rope_layers=[1, 0]), strict=True)
+    assert (handle.patched, handle.skipped) == (LAYERS[:1], {})
+
+
+@parameterized.expand([("gpt2", {}), ("granitemoehybrid", {"layer_types": ["attention"] * 2})])
+def test_a_model_that_never_rotates_is_skipped(model_type, settings):
+    model = tiny(model_type, **settings)
+    handle = patch(model)
+    assert (handle.patched, list(handle.skipped)) == ([], [""])
+    with pytest.raises(ValueError, match="the model cannot be patched: no module"):
+        patch(model, strict=True)
+
+
+def test_a_forward_on_the_instance_is_skipped_and_strict_then_changes_nothing():
+    model = tiny("llama")
+    attention = model.get_submodule(LAYERS[1])
+    forward = attention.forward
+    attention.forward = lambda *args, **kwargs: forward(*args, **kwargs)
+    with pytest.raises(ValueError, match=r"layers\.1\.self_attn cannot be patched.*never call"):
+        patch(model, strict=True)
+    assert launches(model) == 0
+    handle = patch(model)
+    assert (handle.patched, list(handle.skipped), launches(model)) == (LAYERS[:1], LAYERS[1:], 1)
+
+
+def test_a_hub_kernel_is_left_in_charge():
+    model = tiny("llama")
+    # This is what kernelize() leaves behind.
+    kernel = torch.nn.Module()
+    kernel.forward = types.MethodType(lambda self, q, k, cos, sin: (q, k), kernel)
+    model.get_submodule(LAYERS[0])._kernel_funcs = {"rotary_pos_emb": kernel}
+    handle = patch(model)
+    assert handle.patched == LAYERS[1:]
+    assert "Hub" in handle.skipped[LAYERS[0]]
+
+
+@parameterized.expand([(False,), (True,)])
+def test_offloading_with_accelerate_works_before_or_after_patching(patch_first):
+    model = tiny("qwen3")
+    expected = model(IDS).logits
+    handle = patch(model) if patch_first else None
+    accelerate.cpu_offload(model, execution_device="cpu")
+    handle = handle or patch(model, strict=True)
+    assert_same(model(IDS).logits, expected)
+    assert launches(model) == 2
+    handle.undo()
+    assert torch.equal(model(IDS).logits, expected)
+
+
+@pytest.mark.slow
+def test_smollm_generates_the_same_greedy_tokens():
+    model, prompt, _ = patch_smollm.load()
+    expected = patch_smollm.generate(model, prompt)
+    assert len(patch(model, strict=True).patched) == launches(model) == 30
+    assert len(expected) > 20
+    assert patch_smollm.generate(model, prompt) == expected
