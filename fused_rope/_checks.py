@@ -18,9 +18,10 @@ from ._options import LAYOUTS, Options, Tensors, batch_and_tokens, present
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
 NAMES = ("xs[0]", "xs[1]", "xs[2]")
-_SMALL_INTEGERS = (torch.int8, torch.uint8, torch.int16)
+SMALL_INTEGERS = (torch.int8, torch.uint8, torch.int16)
 
 
+@_torch_private.untraced
 def check(xs: Tensors, o: Options, names: Sequence[str] = NAMES) -> Options:
     """Checks types, shapes and devices, and returns the options with numbers as Python's own."""
     if not isinstance(o.layout, str):
@@ -126,8 +127,7 @@ def _check_inputs(xs: Tensors, layout: str, names: Sequence[str]) -> Tensor:
 def _as_offset(offset: object, x: Tensor) -> int | Tensor:
     if not isinstance(offset, Tensor):
         return as_integer("offset", offset)
-    check_tensor("offset", offset, INDICES + _SMALL_INTEGERS, x.device)
-    return offset if offset.dtype in INDICES else offset.long()
+    return check_tensor("offset", offset, INDICES + SMALL_INTEGERS, x.device)
 
 
 def _check_channels(o: Options, head_dim: int) -> int:
@@ -222,6 +222,7 @@ def _check_positions(x: Tensor, o: Options, pairs: int) -> None:
         check_shape("offset", o.offset, [], [sequences])
 
 
+@_torch_private.untraced
 def check_writable(xs: Tensors, o: Options, names: Sequence[str] = NAMES) -> None:
     """All tensors are checked before the first is written."""
     if o.deinterleave:

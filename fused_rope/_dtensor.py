@@ -1,6 +1,6 @@
 """Rotates DTensors shard by shard. Each rank takes its part of the angles and positions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ def on_shards(
     shards = function(
         in_places_of(xs, [x.to_local() for x in tensors]),
         _local_options(first, o),
-        *(None if w is None else _local_part(w, "", first, o.layout) for w in weights),
+        *(None if w is None else _local_part(w, [], first, list(o.layout)) for w in weights),
     )
     ys: list[Tensor] = [
         DTensor.from_local(
@@ -61,20 +61,20 @@ def _check_placements(name: str, x: Any) -> None:
 
 
 def _local_options(x: Any, o: Options) -> Options:
-    layout = o.layout.replace("t", "s")
+    layout = list(o.layout.replace("t", "s"))  # torch.compile cannot index a str
     tokens = batch_and_tokens(x, o.layout)[1]
 
-    def local(tensor: Any, axes: str) -> Any:
-        return _local_part(tensor, axes, x, layout) if isinstance(tensor, Tensor) else tensor
+    def local(tensor: Any, axes: Iterable[str] = ()) -> Any:
+        return _local_part(tensor, list(axes), x, layout) if isinstance(tensor, Tensor) else tensor
 
-    table_axes = ""
+    table_axes = []
     if o.cos is not None and o.cos.dim() > 2:
-        table_axes = layout if o.cos.dim() == len(layout) else "bsd"
-    positions, cu_seqlens = o.positions, local(o.cu_seqlens, "")
+        table_axes = layout if o.cos.dim() == len(layout) else list("bsd")
+    positions, cu_seqlens = o.positions, local(o.cu_seqlens)
     offset = local(o.offset, "b" if cu_seqlens is None else "")
     cut = any(layout[p.dim] == "s" for p in x.placements if not p.is_replicate())
     if positions is not None:
-        positions = local(positions, "abs"[-positions.dim() :])
+        positions = local(positions, list("abs")[-positions.dim() :])
     elif cut and not table_axes:
         positions = local(torch.arange(tokens, device=x.device), "s")
         if cu_seqlens is not None:
@@ -86,15 +86,15 @@ def _local_options(x: Any, o: Options) -> Options:
     return o._replace(
         cos=local(o.cos, table_axes),
         sin=local(o.sin, table_axes),
-        inv_freq=local(o.inv_freq, ""),
-        pair_axes=local(o.pair_axes, ""),
+        inv_freq=local(o.inv_freq),
+        pair_axes=local(o.pair_axes),
         positions=positions,
         offset=offset,
         cu_seqlens=cu_seqlens,
     )
 
 
-def _local_part(tensor: Any, axes: str, x: Any, layout: str) -> Tensor:
+def _local_part(tensor: Any, axes: list[str], x: Any, layout: list[str]) -> Tensor:
     """The part of `tensor`, whose axes are named by `axes`, that goes with this rank's `x`."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -102,7 +102,8 @@ def _local_part(tensor: Any, axes: str, x: Any, layout: str) -> Tensor:
     placements: list[Any] = []
     grad_placements: list[Any] = []
     for placement in x.placements:
-        axis = -1 if placement.is_replicate() else axes[: tensor.dim()].find(layout[placement.dim])
+        name = "" if placement.is_replicate() else layout[placement.dim]
+        axis = axes.index(name) if name in axes[: tensor.dim()] else -1
         if axis >= 0 and tensor.shape[axis] == x.shape[placement.dim]:
             if type(placement) is not Shard:
                 raise ValueError(f"the placement {placement} is not supported here; expected Shard")

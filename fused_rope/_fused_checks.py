@@ -14,11 +14,13 @@ from ._checks import (
     check_writable,
 )
 from ._options import Cache, Norm, Options, Tensors, batch_and_tokens, present
+from ._torch_private import is_plain, untraced
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 MAX_NORM_HEAD_DIM = 512
 
 
+@untraced
 def check_norm(xs: Tensors, norm: Norm, o: Options) -> tuple[Norm, Options]:
     o = check(xs, o, "qk")
     q = present(xs)[0]
@@ -44,6 +46,7 @@ def check_norm(xs: Tensors, norm: Norm, o: Options) -> tuple[Norm, Options]:
     return norm, o
 
 
+@untraced
 def check_cache(xs: Tensors, norm: Norm, c: Cache, o: Options) -> tuple[Norm, Options]:
     norm, o = check_norm(xs, norm, o)
     q = present(xs)[0]
@@ -62,6 +65,8 @@ def check_cache(xs: Tensors, norm: Norm, c: Cache, o: Options) -> tuple[Norm, Op
                 f"{name}_cache has shape {list(cache.shape)}; expected [blocks, block_size, H, D]"
             )
         check_shape(f"{name}_cache", cache, [*c.k_cache.shape[:2], x.shape[heads], x.shape[-1]])
+        if is_plain(cache) and cache.is_neg():
+            raise ValueError(f"{name}_cache is a lazily negated view; expected an ordinary tensor")
         if scale is None:
             continue
         check_tensor(f"{name}_scale", scale, (torch.float32,), q.device)
@@ -69,8 +74,7 @@ def check_cache(xs: Tensors, norm: Norm, c: Cache, o: Options) -> tuple[Norm, Op
             raise ValueError(f"{name}_scale has shape {list(scale.shape)}; expected one element")
         if cache.dtype not in FLOAT8:
             raise ValueError(f"{name}_scale was given for a {cache.dtype} cache; expected float8")
-    with torch.no_grad():
-        check_writable((c.k_cache, c.v_cache), o, ("k_cache", "v_cache"))
+    check_writable((c.k_cache, c.v_cache), o, ("k_cache", "v_cache"))
     return norm, o
 
 

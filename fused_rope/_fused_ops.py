@@ -16,7 +16,10 @@ _INPUTS = (
     "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, bool? norm, float eps, "
     "float weight_offset"
 )
-_CACHE = "Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor? k_scale, Tensor? v_scale"
+_CACHE = (
+    "Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor? k_scale, "
+    "Tensor? v_scale"
+)
 
 # The lists leave out the results for whichever of k and the weights are None.
 library.define(f"norm_rope({_INPUTS}, {OPTIONS_SCHEMA}) -> Tensor[]", tags=TAGS)
@@ -27,12 +30,12 @@ library.define(
 library.define(f"rope_to_cache({_CACHE}, {_INPUTS}, {OPTIONS_SCHEMA}) -> Tensor", tags=TAGS)
 
 
-def _parse(arguments: tuple[Any, ...]) -> tuple[Tensors, Norm, Options]:
+def parse(arguments: tuple[Any, ...]) -> tuple[Tensors, Norm, Options]:
     return arguments[:2], Norm._make(arguments[2:7]), to_options(arguments[7:])
 
 
 def _parse_cache(arguments: tuple[Any, ...]) -> tuple[Tensors, Norm, Cache, Options]:
-    xs, norm, o = _parse(arguments[6:])
+    xs, norm, o = parse(arguments[6:])
     return xs, norm, Cache._make(arguments[:6]), o
 
 
@@ -98,7 +101,7 @@ def _backward(grads: Tensors, xs: Tensors, norm: Norm, o: Options, direct: bool)
 
 
 def _differentiate(*arguments: Any) -> list[Tensor]:
-    xs, norm, o = _parse(arguments)
+    xs, norm, o = parse(arguments)
     if _torch_private.transformed() or any(is_differentiated(t) for t in o.angles()):
         return norm_rope_as_plain_operators(*arguments)
     if any(is_differentiated(t) for t in present(arguments[:4])):
@@ -108,15 +111,15 @@ def _differentiate(*arguments: Any) -> list[Tensor]:
 
 
 def norm_rope_as_plain_operators(*arguments: Any) -> list[Tensor]:
-    return present(_fused_reference.norm_rope(*_parse(arguments)))
+    return present(_fused_reference.norm_rope(*parse(arguments)))
 
 
 def _backward_as_plain_operators(*arguments: Any) -> list[Tensor]:
-    return present(_fused_reference.norm_rope_backward(arguments[:2], *_parse(arguments[2:])))
+    return present(_fused_reference.norm_rope_backward(arguments[:2], *parse(arguments[2:])))
 
 
 def _fake_norm_rope(*arguments: Any) -> list[Tensor]:
-    _fused_checks.check_norm(*_parse(arguments))
+    _fused_checks.check_norm(*parse(arguments))
     return [torch.empty_like(x) for x in present(arguments[:2])]
 
 
@@ -131,11 +134,11 @@ def _fake_rope_to_cache(*arguments: Any) -> Tensor:
 
 
 _BACKEND = "CompositeExplicitAutograd"
-library.impl("norm_rope", lambda *a: present(_kernels.norm_rope(*_parse(a))), _BACKEND)
+library.impl("norm_rope", lambda *a: present(_kernels.norm_rope(*parse(a))), _BACKEND)
 library.impl("norm_rope", _differentiate, "Autograd")
 library.impl(
     "norm_rope_backward",
-    lambda *a: present(_kernels.norm_rope_backward(a[:2], *_parse(a[2:]))),
+    lambda *a: present(_kernels.norm_rope_backward(a[:2], *parse(a[2:]))),
     _BACKEND,
 )
 library.impl("rope_to_cache", lambda *a: _kernels.rope_to_cache(*_parse_cache(a)), _BACKEND)

@@ -1,5 +1,7 @@
 """The fused operations in plain tensor operations, for checked arguments."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -8,8 +10,13 @@ from ._options import Cache, Norm, Options, Tensors, present
 from ._reference import from_bshd, laid_out_like, to_bshd
 
 
-def norm_rope(xs: Tensors, norm: Norm, o: Options) -> Tensors:
-    ys = _reference.rope(_normalised(xs, norm), o)
+def norm_rope(
+    xs: Tensors,
+    norm: Norm,
+    o: Options,
+    rope: Callable[[Tensors, Options], Tensors] = _reference.rope,
+) -> Tensors:
+    ys = rope(_normalised(xs, norm), o)
     return tuple(_rounded(y, x) for x, y in zip(xs, ys, strict=True))
 
 

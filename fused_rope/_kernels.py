@@ -22,7 +22,7 @@ def rope(xs: Tensors, o: Options, inplace: bool = False) -> Tensors:
     if isinstance(ys, tuple):
         return ys
     xs = _unwrapped(xs)
-    o = _checks.check(xs, _unwrapped(o))
+    o = _checks.check(xs, _for_binding(o))
     _reference.check_values(present(xs)[0], o)
     if inplace:
         _checks.check_writable(xs, o)
@@ -37,7 +37,7 @@ def norm_rope(xs: Tensors, norm: Norm, o: Options) -> Tensors:
     if isinstance(ys, tuple):
         return ys
     xs = _unwrapped(xs)
-    norm, o = _fused_checks.check_norm(xs, _unwrapped(norm), _unwrapped(o))
+    norm, o = _fused_checks.check_norm(xs, _unwrapped(norm), _for_binding(o))
     _reference.check_values(present(xs)[0], o)
     if _has_kernels(xs):
         return _accepted(_native.kernels.norm_rope(xs, norm, o, True))
@@ -48,7 +48,7 @@ def norm_rope_backward(grads: Tensors, xs: Tensors, norm: Norm, o: Options) -> T
     """The gradients of q and k, then of their weights."""
     results = _native.kernels.norm_rope_backward(grads, xs, norm, o)
     if not isinstance(results, tuple):
-        grads, xs, norm, o = _unwrapped(grads), _unwrapped(xs), _unwrapped(norm), _unwrapped(o)
+        grads, xs, norm, o = _unwrapped(grads), _unwrapped(xs), _unwrapped(norm), _for_binding(o)
         for tensors in (xs, grads):  # their storage may have been freed since the forward pass
             _fused_checks.check_norm(tensors, norm, o)
         if not _has_kernels(xs):
@@ -64,7 +64,7 @@ def rope_to_cache(xs: Tensors, norm: Norm, cache: Cache, o: Options) -> Tensor:
     ys = _native.kernels.rope_to_cache(xs, norm, cache, o, True)
     if not isinstance(ys, tuple):
         xs, cache = _unwrapped(xs), _unwrapped(cache)
-        norm, o = _fused_checks.check_cache(xs, _unwrapped(norm), cache, _unwrapped(o))
+        norm, o = _fused_checks.check_cache(xs, _unwrapped(norm), cache, _for_binding(o))
         _fused_reference.check_destinations(cache, o)
         if not _has_kernels(xs):
             return _fused_reference.rope_to_cache(xs, norm, cache, o)
@@ -85,6 +85,15 @@ def _unwrapped(fields: _Fields) -> _Fields:
         for v in fields
     )
     return getattr(fields, "_make", tuple)(plain)  # type: ignore[return-value]
+
+
+def _for_binding(o: Options) -> Options:
+    o = _unwrapped(o)
+    if isinstance(o.offset, Tensor) and o.offset.dtype in _checks.SMALL_INTEGERS:
+        return o._replace(
+            offset=_checks.check_tensor("offset", o.offset, [o.offset.dtype], None).long()
+        )
+    return o
 
 
 def _accepted(result: Tensors | str | None) -> Tensors:

@@ -22,9 +22,11 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, o: Options) -> Tensor:
     """All channels of the result, not yet rounded."""
     x = to_bshd(x, o.layout).to(cos.dtype)
     start, end = o.rotary_start, o.rotary_start + o.rotated_channels(x.shape[-1])
+    # The older vmap has rules for narrow and reshape, but not for a whole slice or flatten.
+    turned = x.narrow(3, start, end - start)
     adjacent_in = o.interleaved and not (o.deinterleave and o.transpose)
     adjacent_out = o.interleaved and not (o.deinterleave and not o.transpose)
-    a, b = _members(x[..., start:end], adjacent_in)
+    a, b = _members(turned, adjacent_in)
     per_channel = cos.shape[-1] != a.shape[-1]
     cos_a, cos_b = _members(cos, o.interleaved) if per_channel else (cos, cos)
     sin_a, sin_b = _members(sin, o.interleaved) if per_channel else (sin, sin)
@@ -32,7 +34,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, o: Options) -> Tensor:
         a, b = a * cos_a + b * sin_b, b * cos_b - a * sin_a
     else:
         a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
-    y = torch.stack((a, b), -1).flatten(-2) if adjacent_out else torch.cat((a, b), -1)
+    y = torch.stack((a, b), -1).reshape(turned.shape) if adjacent_out else torch.cat((a, b), -1)
     if end - start != x.shape[-1]:
         y = torch.cat((x[..., :start], y, x[..., end:]), -1)
     return y
@@ -99,7 +101,10 @@ def token_positions(x: Tensor, o: Options) -> tuple[Tensor, Tensor | None]:
     if o.cu_seqlens is not None:
         bounds = o.cu_seqlens.long()
         padding = (index >= bounds[-1])[None]
-        sequence = torch.searchsorted(bounds[1:].contiguous(), index, right=True)
+        # How many sequences end at or before each token. ONNX has no searchsorted.
+        ends = bounds[1:].clamp(0, index.shape[0])
+        marks = index.new_zeros(index.shape[0] + 1).scatter_add(0, ends, torch.ones_like(ends))
+        sequence = marks.cumsum(0)[:-1]
         index = index - bounds[sequence]
         if isinstance(offset, Tensor) and offset.dim() == 1:
             offset = torch.cat((offset, offset.new_zeros(1)))[sequence]  # the last is for padding

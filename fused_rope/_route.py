@@ -42,7 +42,9 @@ def _through_operator(xs: Tensors, o: Options, inplace: bool) -> Tensors:
         _ops.rope_(xs, o)
         return xs
     # Angles that need a gradient save the inputs, which in place are about to be overwritten.
-    clones = inplace and torch.is_grad_enabled() and any(t.requires_grad for t in o.angles())
+    # Under a transform, the gradient may be wanted at a level that cannot be seen from here.
+    learned = torch.is_grad_enabled() and any(t.requires_grad for t in o.angles())
+    clones = inplace and (learned or transformed())
     inputs = tuple(x.clone() if clones and x is not None else x for x in xs)
     ys = _dtensor.on_shards(rope, inputs, o) if distributed else _ops.rope(inputs, o)
     return _kernels.write_back(xs, ys) if inplace else ys

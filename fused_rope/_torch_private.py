@@ -1,7 +1,9 @@
 """Every private name of torch that this package needs. tests/test_torch_private.py tries each."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +22,9 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 __all__ = ["SingleLevelFunction", "enable_single_level_autograd_function"]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
@@ -43,6 +48,23 @@ def _has_watching_function_mode() -> bool:
 def transformed() -> bool:
     """Whether a torch.func transform or forward-mode AD is under way."""
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def untraced(check: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Hides a check from torch.jit.trace, under which sizes would be tensors."""
+
+    @functools.wraps(check)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if is_dynamo_compiling() or not _is_tracing():
+            return check(*args, **kwargs)
+        state = torch._C._get_tracing_state()
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        try:
+            return check(*args, **kwargs)
+        finally:
+            torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+    return wrapper
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -1,0 +1,89 @@
+"""Turns an exported program into one that runs without fused_rope."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from . import _fused_ops, _fused_reference, _ops, _reference
+from ._options import Options, Tensors, present
+
+__all__ = ["lower", "lower_for_onnx"]
+
+
+def lower(program: ExportedProgram) -> ExportedProgram:
+    """`program`, with fused_rope's operators replaced by PyTorch's own.
+
+    >>> import torch
+    >>> from fused_rope import RotaryEmbedding
+    >>> program = torch.export.export(RotaryEmbedding(8), (torch.ones(1, 4, 2, 8),))
+    >>> plain = lower(program)
+    """
+    return _replace(program, _reference.rope)
+
+
+def lower_for_onnx(program: ExportedProgram) -> ExportedProgram:
+    """Like `lower`, but with ONNX's RotaryEmbedding node where it fits.
+
+    Give the result to `torch.onnx.export` with `opset_version=23` or later.
+    """
+    return _replace(program, _with_onnx_node)
+
+
+def _replace(
+    program: ExportedProgram, rope: Callable[[Tensors, Options], Tensors]
+) -> ExportedProgram:
+    def plain_rope(xs: list[Tensor], *arguments: Any) -> list[Tensor]:
+        return present(rope(tuple(xs), _ops.to_options(arguments)))
+
+    def plain_norm_rope(*arguments: Any) -> list[Tensor]:
+        return present(_fused_reference.norm_rope(*_fused_ops.parse(arguments), rope))
+
+    ops = torch.ops.fused_rope
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            if any(target is ops.rope_to_cache.default for target in (node.target, *node.args[:1])):
+                raise ValueError("the program calls fused_rope_to_cache, which cannot be lowered")
+    return program.run_decompositions(
+        {ops.rope.default: plain_rope, ops.norm_rope.default: plain_norm_rope}
+    )
+
+
+def _with_onnx_node(xs: Tensors, o: Options) -> Tensors:
+    """The node rotates leading channels, by a value for each pair that all heads share."""
+    first = present(xs)[0]
+    rotary_dim = o.rotated_channels(first.shape[-1])
+    if o.base is not None:
+        # The exporter rounds a Python float to float32, but keeps an integer whole.
+        fraction, exponent = math.frexp(o.base)
+        one = torch.ones((), dtype=torch.int64, device=first.device)
+        base = (one * int(fraction * 2**53)).double() * (one * 2).double() ** (exponent - 53)
+        channels = torch.arange(0, rotary_dim, 2, device=first.device).double()
+        o = o._replace(base=None, inv_freq=base ** (-channels / rotary_dim))
+    cos, sin, padding = _reference.coefficients(first, o)
+    leading = o.rotary_start == 0 and isinstance(rotary_dim, int) and rotary_dim > 0
+    per_pair = cos.shape[2] == 1 and 2 * cos.shape[3] == rotary_dim
+    if not (leading and per_pair and cos.dtype == torch.float32) or o.deinterleave or o.transpose:
+        return _reference.rope(xs, o)
+
+    def rotate(x: Tensor) -> Tensor:
+        wide = _reference.to_bshd(x, o.layout).float()  # so that the result is rounded once
+        batch, tokens, heads, _ = wide.shape
+        # The node takes [B, H, S, D], or [B, S, H * D] when H is a constant.
+        flat = o.layout != "bhsd" and isinstance(heads, int)
+        y = torch.onnx.ops.rotary_embedding(
+            wide.flatten(2) if flat else wide.transpose(1, 2),
+            cos[:, :, 0].expand(batch, tokens, -1),
+            sin[:, :, 0].expand(batch, tokens, -1),
+            interleaved=o.interleaved,
+            num_heads=heads if flat else 0,
+            rotary_embedding_dim=rotary_dim,
+        )
+        return _reference.finish(
+            y.reshape(wide.shape) if flat else y.transpose(1, 2), x, padding, o
+        )
+
+    return tuple(None if x is None else rotate(x) for x in xs)

@@ -1,0 +1,96 @@
+"""Many threads, a forked worker, and many calls."""
+
+import gc
+import multiprocessing
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from parameterized import parameterized
+
+from tests.layers import FUSED
+
+
+def test_calls_from_many_threads():
+    """Large enough to release the GIL, and with more bases than a thread remembers."""
+    x, weight = torch.randn(1, 96, 8, 128), torch.randn(128)
+
+    def work(i):
+        leaf = x.clone().requires_grad_()
+        y = FUSED.rope(leaf, base=100.0 + i % 12, offset=i)
+        z, _ = FUSED.norm_rope(y, None, weight, None, base=1e4, interleaved=bool(i % 2))
+        return z.detach(), *torch.autograd.grad(z, leaf, x)
+
+    wanted = [work(i) for i in range(24)]
+    with ThreadPoolExecutor(8) as pool:
+        same = pool.map(lambda i: all(map(torch.equal, work(i % 24), wanted[i % 24])), range(240))
+        assert all(same)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_worker_forked_after_the_threads_have_started():
+    x = torch.randn(1, 512, 8, 128)
+    wanted = FUSED.rope(x, base=1e4).numpy()
+    worker = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(int((FUSED.rope(x, base=1e4).numpy() != wanted).any()))
+    )
+    worker.start()
+    worker.join(60)
+    worker.kill()
+    assert worker.exitcode == 0
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+
+def refused(function):
+    try:
+        function()
+    except ValueError:
+        return
+    raise AssertionError("the call was accepted")
+
+
+X, LEAF = torch.randn(1, 2, 2, 8), torch.randn(1, 2, 2, 8, requires_grad=True)
+COS, SLOTS, WEIGHT = torch.randn(2, 4), torch.tensor([[0, 1]]), torch.ones(8)
+CACHES = [torch.zeros(1, 2, 2, 8) for _ in range(2)]
+
+
+@parameterized.expand(
+    [
+        ("direct", 100_000, lambda i: FUSED.rope(X, None, base=2.0 + i)),
+        ("in_place", 100_000, lambda i: FUSED.rope(CACHES[0], cos=COS, sin=COS, inplace=True)),
+        ("training", 100_000, lambda i: FUSED.rope(LEAF, X, cos=COS, sin=COS)),
+        ("cache", 100_000, lambda i: FUSED.rope_to_cache(X, X, X, *CACHES, SLOTS, base=9.0)),
+        (
+            "backward",
+            10_000,
+            lambda i: torch.autograd.grad(
+                FUSED.norm_rope(LEAF, None, WEIGHT, None, base=9.0)[0], LEAF, X
+            ),
+        ),
+        ("operator", 5_000, lambda i: FUSED.rope(torch._neg_view(LEAF), cos=COS, sin=COS)),
+        ("error", 10_000, lambda i: refused(lambda: FUSED.rope(X, cos=COS, sin=WEIGHT))),
+    ]
+)
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_does_not_grow_and_no_cycles_are_left(_, calls, call):
+    call(0)
+    gc.collect()
+    gc.disable()
+    try:
+        for i in range(2500):  # Python's free lists fill up again after a collection
+            call(i)
+        references = [sys.getrefcount(t) for t in (X, LEAF, COS)]
+        resident, blocks = resident_bytes(), sys.getallocatedblocks()
+        for i in range(calls):
+            call(i)
+        assert sys.getallocatedblocks() - blocks < 500
+        assert resident_bytes() - resident < 2**20
+        assert [sys.getrefcount(t) for t in (X, LEAF, COS)] == references
+        assert gc.collect() == 0
+    finally:
+        gc.enable()
