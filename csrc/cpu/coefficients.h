@@ -107,16 +107,24 @@ void fill_coefficients(const Workspace& w, int index, int64_t batch, int64_t tok
     look_up<S>(p, angles.sin, batch, row, head, k.sin_a, k.sin_b);
   }
   const R cos_scale = R(angles.cos_scale), sin_scale = R(angles.sin_scale);
-  with_flag(angles.transpose, [&](auto transpose) ROPE_INLINE_LAMBDA {
+  const auto adjust_all = [&](auto per_channel, auto transpose) ROPE_INLINE_LAMBDA {
 #pragma omp simd
     for (int j = 0; j < pairs; ++j) {
-      const auto adjusted = adjust<R>({k.cos_a[j], k.cos_b[j], k.sin_a[j], k.sin_b[j]}, cos_scale,
-                                      sin_scale, transpose);
+      const R cos = k.cos_a[j], sin = k.sin_a[j];
+      const Coefficients<R> given{cos, per_channel ? +k.cos_b[j] : +cos, sin,
+                                  per_channel ? +k.sin_b[j] : +sin};
+      const Coefficients<R> adjusted = adjust(given, cos_scale, sin_scale, transpose);
       k.cos_a[j] = tidy_nan(adjusted.cos_a);
-      k.cos_b[j] = tidy_nan(adjusted.cos_b);
       k.sin_a[j] = tidy_nan(adjusted.sin_a);
-      k.sin_b[j] = tidy_nan(adjusted.sin_b);
+      if (per_channel) {
+        k.cos_b[j] = tidy_nan(adjusted.cos_b);
+        k.sin_b[j] = tidy_nan(adjusted.sin_b);
+      }
     }
+  };
+  with_flag(angles.per_channel, [&](auto per_channel) ROPE_INLINE_LAMBDA {
+    with_flag(angles.transpose,
+              [&](auto transpose) ROPE_INLINE_LAMBDA { adjust_all(per_channel, transpose); });
   });
   for (int i = 0; w.kernels.even_odd_pairs && i < coefficient_arrays(p); ++i) {
     to_even_odd<S>(k.cos_a + i * padded(pairs), pairs);

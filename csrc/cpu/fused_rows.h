@@ -13,6 +13,7 @@ ROPE_INLINE Real<T> dot(const T* x, const T* y, int count) {
   using S = typename F::Simd;
   typename S::V first = S::splat(0), second = first;
   int i = 0;
+#pragma GCC unroll 8
   for (; i + 2 * S::kLanes <= count; i += 2 * S::kLanes) {
     Block<S, 1> u, v;  // the order of the terms does not matter
     u.template load<S::template kPrefersPairs<T>>(x + i, 0, S::kLanes);
@@ -43,9 +44,13 @@ struct Head {
         eps(R(w.fusion->eps)),
         inverse_size(R(w.fusion->inverse_head_dim)) {}
 
+  ROPE_INLINE R inverse_rms_of(R squares) const {
+    return 1 / square_root(rope::multiply_add(squares, inverse_size, eps));
+  }
+
   template <class E>
   ROPE_INLINE R inverse_rms(const E* x) const {
-    return 1 / square_root(rope::multiply_add(dot<F>(x, x, size), inverse_size, eps));
+    return inverse_rms_of(dot<F>(x, x, size));
   }
 
   // Calls visit(instruction set, channel, place in a planar row) for the unrotated channels.
@@ -93,13 +98,60 @@ struct Head {
   }
 };
 
+// The usual case: the heads of one token, each of which rotates whole. The weights are folded into
+// the coefficients once, and the heads' sums and square roots are taken side by side.
+template <class F>
+ROPE_INLINE void norm_rope_usual_heads(const Workspace& w, const Rows& rows, const Head<F>& head) {
+  using T = typename F::T;
+  using R = typename F::R;
+  using S = typename F::Simd;
+  constexpr int kPairs = UsualPairs::value, kAtOnce = 8;
+  const R* weight = static_cast<const R*>(w.weights[rows.operand]);
+  const Coefficients<R*> k = w.coefficients_of<R>(rows.token);
+  alignas(64) R folded[4][kPairs];
+#pragma omp simd
+  for (int j = 0; j < kPairs; ++j) {
+    folded[0][j] = k.cos_a[j] * weight[j];
+    folded[1][j] = k.cos_b[j] * weight[kPairs + j];
+    folded[2][j] = k.sin_a[j] * weight[kPairs + j];
+    folded[3][j] = k.sin_b[j] * weight[j];
+  }
+  const T* in = rows.in.first<const T>();
+  T* out = rows.out.first<T>();
+  const int64_t in_step = rows.in.step, out_step = rows.out.step;
+  for (int64_t left = rows.count; left > 0; left -= kAtOnce) {
+    const int count = int(smaller<int64_t>(left, kAtOnce));
+    R scales[kAtOnce] = {};
+    for (int i = 0; i < count; ++i)
+      scales[i] = dot<F>(in + i * in_step, in + i * in_step, 2 * kPairs);
+#pragma omp simd
+    for (int i = 0; i < kAtOnce; ++i) scales[i] = head.inverse_rms_of(scales[i]);
+    for (int i = 0; i < count; ++i, in += in_step, out += out_step) {
+      const typename S::V scale = S::splat(scales[i]);
+      F::for_each_block(UsualPairs{}, [&](auto x, int64_t j) ROPE_INLINE_LAMBDA {
+        x.template load<F::kAdjacentIn>(in, j, kPairs);
+        x.for_each(
+            j, [&](auto& a, auto& b, int64_t) ROPE_INLINE_LAMBDA { a = a * scale, b = b * scale; });
+        x.rotate_by(Coefficients<R*>{folded[0], folded[1], folded[2], folded[3]}, j);
+        x.template store<F::kAdjacentOut>(out, j, kPairs);
+      });
+    }
+  }
+}
+
 template <class F>
 void norm_rope_rows(const Workspace& w, const Rows& rows) {
   using T = typename F::T;
   using R = typename F::R;
   const Head<F> head(w, rows);
-  const R* weight = static_cast<const R*>(w.weights[rows.operand]);
   const bool rotates = rows.rotates;
+  if constexpr (F::kUnrolls) {
+    if (rotates && rows.token_step == 0 && head.pairs == UsualPairs{} &&
+        head.size == 2 * head.pairs) {
+      return norm_rope_usual_heads(w, rows, head);
+    }
+  }
+  const R* weight = static_cast<const R*>(w.weights[rows.operand]);
   const int64_t in_step = rows.in.step;
   int64_t left = rows.count;
   // A row's sum and square root are under way while the row before it is rotated.
