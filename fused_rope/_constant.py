@@ -32,10 +32,21 @@ class Constant:
             return tensor
         if torch.compiler.is_compiling() or _faking():
             return self._copied(device)
-        with torch.inference_mode(False):  # or it could not be saved for backward
-            tensor = self._filled(device) if other.is_cuda else self._copied(device)
         # A transform's tensors die with it, and a captured fill has yet to run.
-        if not (watched() or (other.is_cuda and torch.cuda.is_current_stream_capturing())):
+        keep = not (watched() or (other.is_cuda and torch.cuda.is_current_stream_capturing()))
+        with torch.inference_mode(False):  # or it could not be saved for backward
+            if not other.is_cuda:
+                tensor = self._copied(device)
+            elif not keep:
+                tensor = self._filled(device)
+            else:
+                # Any stream may read it next. On a stream of their own, the fills can be waited
+                # for without waiting for the program's work.
+                stream = torch.cuda.Stream(device)
+                with torch.cuda.stream(stream):
+                    tensor = self._filled(device)
+                stream.record_event().synchronize()
+        if keep:
             self._tensors[device] = tensor
         return tensor
 

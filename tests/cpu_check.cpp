@@ -35,15 +35,15 @@ int count_wrong(const std::vector<T>& actual, const std::vector<double>& exact, 
   return wrong;
 }
 
-// The bits of `variant` choose the pairings, the direction and the source of the angles.
+// The bits of `variant` choose the pairings, the direction, the angles and unrotated channels.
 template <class T>
 int check(Dtype dtype, int pairs, int variant) {
   Params p{};
   p.batch = 1;
   p.tokens = kTokens;
-  p.rotary_start = 3;
+  p.rotary_start = variant & 32 ? 3 : 0;
   p.pairs = pairs;
-  p.head_dim = 2 * pairs + 20;
+  p.head_dim = 2 * pairs + (variant & 32 ? 20 : 0);
   p.adjacent_in = variant & 1;
   p.adjacent_out = variant & 2;
   p.positions.offset = 1000;
@@ -71,7 +71,25 @@ int check(Dtype dtype, int pairs, int variant) {
   exact.operands[0] = {x.exact.data(), y.exact.data(), strides, strides, kHeads};
   cpu::run(p, nullptr, 1);
   cpu::run(exact, nullptr, 1);
-  return count_wrong(y.values, y.exact, 6e-7);
+  int wrong = count_wrong(y.values, y.exact, 6e-7);
+  if (p.adjacent_in != p.adjacent_out) return wrong;
+
+  const Array<T> grad(x.values.size());
+  const Array<float> weight(p.head_dim);
+  Fusion f{};
+  f.backward = angles.transpose;
+  f.eps = 0.1;
+  f.inverse_head_dim = 1.0 / p.head_dim;
+  Treatment& t = f.of[0] = treatment_of(p, nullptr, 0);
+  t.normalised = true;
+  t.weight_dtype = Dtype::kFloat32;
+  t.weight = {weight.values.data(), rows};
+  t.grad_strides = strides;
+  t.grad = f.backward ? grad.values.data() : nullptr;
+  cpu::run(p, &f, 1);
+  t.grad = f.backward ? grad.exact.data() : nullptr;
+  cpu::run(exact, &f, 1);
+  return wrong + count_wrong(y.values, y.exact, 2e-6);
 }
 
 int main() {
@@ -80,7 +98,7 @@ int main() {
     cpu::select_instruction_set(name);
     int wrong = 0;
     for (int pairs : {1, 4, 7, 23, 64}) {
-      for (int variant = 0; variant < 32; ++variant) {
+      for (int variant = 0; variant < 64; ++variant) {
         wrong += check<Half>(Dtype::kFloat16, pairs, variant);
         wrong += check<BFloat16>(Dtype::kBFloat16, pairs, variant);
         wrong += check<float>(Dtype::kFloat32, pairs, variant);

@@ -2,6 +2,7 @@
 
 import types
 
+import pytest
 import torch
 from torch import nn
 
@@ -13,13 +14,14 @@ FUSED = types.SimpleNamespace(
     norm_rope=fused_rope.fused_norm_rope,
     rope_to_cache=fused_rope.fused_rope_to_cache,
 )
-# Every test of a layer runs on the CPU, and on a GPU where there is one.
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 HEAD_DIM = 8
 
 
 class Attention(nn.Module):
-    """`ops` is FUSED or the reference. Head counts follow from the weights, which may be sharded."""
+    """`ops` is FUSED or the reference. Head counts follow the weights, which may be sharded."""
 
     def __init__(self, ops, normalised=False, width=16):
         super().__init__()

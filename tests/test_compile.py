@@ -13,9 +13,7 @@ from torch.testing import assert_close
 
 from fused_rope import _ops, fused_rope, fused_rotary_position_embedding, reference
 from fused_rope._options import Options
-from tests.layers import DEVICES, FUSED, gradients, stacks
-
-each_device = parameterized.expand([(device,) for device in DEVICES])
+from tests.layers import FUSED, each_device, gradients, stacks
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +40,8 @@ def test_one_compilation_trains_at_every_length(device):
         assert_close(gradients(model, y), gradients(plain, wanted))
 
 
-@parameterized.expand(itertools.product(DEVICES, [False, True], [False, True]))
+@each_device
+@pytest.mark.parametrize(("inplace", "training"), list(itertools.product([False, True], repeat=2)))
 def test_one_compilation_serves_every_offset(device, inplace, training):
     cos, sin = torch.randn(2, 99, 4, device=device)
 
@@ -76,7 +75,8 @@ def test_compiled_inference_works_in_place_with_no_copy(device):
     assert "fused_rope.rope_." in code and "= empty_strided" not in code.split("def call(")[1]
 
 
-@parameterized.expand(itertools.product(DEVICES, [torch.float32, torch.float8_e4m3fn]))
+@each_device
+@pytest.mark.parametrize("storage", [torch.float32, torch.float8_e4m3fn])
 def test_a_compiled_cache_step_writes_the_callers_caches(device, storage):
     def step(qkv, weight, k_cache, v_cache, slots, lengths, ops=FUSED):
         q, k, v = qkv.split([4, 2, 2], 2)

@@ -156,8 +156,14 @@ def test_schemas_begin_as_saved_programs_hold_them():
         "SymInt? rotary_dim, SymInt rotary_start, float attention_factor, bool inverse, "
         "Tensor? pair_axes, bool deinterleave, bool transpose"
     )
-    norm = "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, bool? norm, float eps, float weight_offset"
-    cache = "Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor? k_scale, Tensor? v_scale"
+    norm = (
+        "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, bool? norm, float eps, "
+        "float weight_offset"
+    )
+    cache = (
+        "Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor? k_scale, "
+        "Tensor? v_scale"
+    )
     for name, arguments, result in [
         ("rope", "Tensor[] xs", "Tensor[]"),
         ("rope_", "Tensor(a!)[] xs", "()"),

@@ -1,7 +1,7 @@
 """Valid calls with one or two arguments spoiled, seeded.
 
-The binding and the Python checks hold the same rules, so each call must end as the reference's does:
-in the same answer, or in the same error with nothing written.
+The binding and the Python checks hold the same rules, so each call must end as the reference's
+does: in the same answer, or in the same error with nothing written.
 """
 
 import random
@@ -158,25 +158,11 @@ def outcome(function, arguments):
         return error
 
 
-def holds_big_values(arguments):
-    """Beyond these, what a GPU gives is unspecified, and computed angles are no longer exact."""
-    for name in ("positions", "offset", "cu_seqlens", "slots"):
-        value = arguments.get(name)
-        if type(value) is int and abs(value) > 2**20:
-            return True
-        if (
-            type(value) is torch.Tensor
-            and value.dtype == torch.int64
-            and value.layout == torch.strided
-        ):
-            if (
-                value.numel()
-                and value.untyped_storage().nbytes()
-                and not value.is_meta
-                and value.abs().max() > 2**20
-            ):
-                return True
-    return False
+def is_far(value):
+    """Out there, computed angles are no longer exact."""
+    if type(value) is torch.Tensor and value.dtype == torch.int64:
+        return bool((value.abs() > 2**20).any())
+    return type(value) is int and abs(value) > 2**20
 
 
 @pytest.mark.parametrize("name", ["rope", "norm_rope", "rope_to_cache"])
@@ -186,7 +172,6 @@ def test_kernels_and_reference_end_alike(name):
         (ours, ours_originals), (theirs, their_originals), (_, untouched) = (
             spoiled(seed, lambda rng: valid_arguments(rng, name)) for _ in range(3)
         )
-        big = holds_big_values(ours)
         result, wanted = (
             outcome(getattr(FUSED, name), ours),
             outcome(getattr(reference, name), theirs),
@@ -198,7 +183,7 @@ def test_kernels_and_reference_end_alike(name):
             # Only the emulator's tensors are readable by the reference and not by the kernels.
             assert support.backend.emulator, seed
             assert isinstance(wanted, IndexError) or "never decrease" in str(wanted), seed
-        elif not big:
+        elif not any(is_far(ours.get(key)) for key in ("positions", "offset")):
             answers += 1
             scale = (
                 1e-5

@@ -9,8 +9,8 @@ import pytest
 import torch
 from parameterized import parameterized
 
-from fused_rope import _kernels, fused_rope
-from fused_rope.reference import rope
+from fused_rope import _kernels, fused_norm_rope, fused_rope, fused_rope_to_cache
+from fused_rope.reference import norm_rope, rope, rope_to_cache
 from tests.support import randn, scattered, tables
 
 THREAD, ADDRESS, BYTES, IS_STORE = range(4)
@@ -45,6 +45,7 @@ def assert_each_byte_once(x, records):
 def sector_use(records, together=1):
     """Bytes moved over bytes of the 32-byte sectors touched. The nth access of each thread of a
     warp is one instruction, and `together` successive instructions count as one."""
+    records = records[np.argsort(records[:, THREAD], kind="stable")]
     threads = records[:, THREAD]
     nth = np.arange(len(threads)) - np.searchsorted(threads, threads)
     sectors = np.stack((threads // 32, nth // together, records[:, ADDRESS] // 32), 1)
@@ -107,6 +108,35 @@ class TestMemoryTraffic(WithEmulator):
                     assert sector_use(own) == 1
             assert sum(len(accesses_to(y, stores)) for y in ys) == len(stores)
 
+    def assert_moved_once(self, records, loaded, stored):
+        for is_store, tensors in enumerate((loaded, stored)):
+            for x in tensors:
+                own = accesses_to(x, records[records[:, IS_STORE] == is_store])
+                assert_each_byte_once(x, own)
+                assert set(own[:, BYTES]) == {8 * x.element_size()} and sector_use(own) == 1
+
+    def test_the_norm_takes_one_pass_forward_and_one_back(self):
+        gpu, grads = self.new_gpu(multiprocessors=0), llama()[0]
+        leaves = [t.requires_grad_() for t in (*llama()[0], randn(128), randn(128))]
+        ys, records = gpu.trace(lambda: fused_norm_rope(*leaves, base=1e4))
+        self.assert_moved_once(records, leaves[:2], ys)
+        dxs, records = gpu.trace(lambda: torch.autograd.grad(ys, leaves, grads))
+        self.assert_moved_once(records, [*leaves[:2], *grads], dxs[:2])
+        assert gpu.state.launches == 2
+
+    @parameterized.expand([(torch.bfloat16,), (torch.float8_e4m3fn,)])
+    def test_a_cache_step_is_one_launch_and_one_pass(self, storage):
+        gpu, (q, k), v = self.new_gpu(), llama()[0], llama()[0][1]
+        caches, slots = (
+            [torch.empty(4, 4, 8, 128, dtype=storage) for _ in range(2)],
+            torch.randperm(16).view(2, 8),
+        )
+        y, records = gpu.trace(
+            lambda: fused_rope_to_cache(q, k, v, *caches, slots, norm=True, base=1e4)
+        )
+        self.assert_moved_once(records, [q, k, v], [y, *caches])
+        assert gpu.state.launches == 1
+
     def test_in_place_touches_only_the_rotated_channels(self):
         (q, _), _ = llama(head_dim=192)
         _, records = self.traffic([q], base=1e4, rotary_start=128, inplace=True)
@@ -158,6 +188,15 @@ class TestLaunch(WithEmulator):
         gpu.state.launch_error = 0
         torch.testing.assert_close(fused_rope(x, base=1e4), rope(x, base=1e4))
 
+    def test_a_full_gpu_is_an_error_and_is_probed_again(self):
+        gpu, x = self.new_gpu(), randn(2, 4, 2, 8)
+        gpu.state.image_error = 2
+        with pytest.raises(RuntimeError, match="no free memory"):
+            fused_rope(x, base=1e4)
+        gpu.state.image_error = 0
+        fused_rope(x, base=1e4)
+        assert gpu.state.launches == 1
+
     def test_the_device_is_switched_only_when_it_is_not_current(self):
         gpu, switches = self.new_gpu(), []
 
@@ -194,5 +233,12 @@ class TestLaunch(WithEmulator):
             leaf = x.clone().requires_grad_()
             fused_rope(leaf, base=1e4).backward(wanted)
             torch.testing.assert_close(leaf.grad, x)
+            weight = randn(8).requires_grad_()
+            ys = [f(leaf, None, weight, None, base=1e4)[0] for f in (fused_norm_rope, norm_rope)]
+            torch.testing.assert_close(*(torch.autograd.grad(y, (leaf, weight), x) for y in ys))
+            caches, slots = torch.zeros(4, 2, 4, 2, 8), torch.arange(8).view(2, 4)
+            fused_rope_to_cache(x, x, x, *caches[:2], slots, base=1e4)
+            rope_to_cache(x, x, x, *caches[2:], slots, base=1e4)
+            assert torch.equal(caches[:2], caches[2:]) and torch.equal(caches[0], wanted)
             assert torch.equal(fused_rope(x, base=1e4, inplace=True), wanted)
         assert torch.equal(x, wanted) and gpu.state.launches == 0

@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import checkpoint
 
 from fused_rope import _kernels, fused_rope, fused_rotary_position_embedding, reference
-from tests.layers import DEVICES, FUSED, gradients, stacks
+from tests.layers import FUSED, each_device, gradients, stacks
 from tests.support import DTYPES
 
 
@@ -172,7 +172,8 @@ PRECISIONS = [
 ]
 
 
-@parameterized.expand(itertools.product(DEVICES, CHECKPOINTS, PRECISIONS))
+@each_device
+@pytest.mark.parametrize(("kind", "precision"), list(itertools.product(CHECKPOINTS, PRECISIONS)))
 def test_checkpointing_and_autocast(device, kind, precision):
     dtype, autocast = precision
     model, plain = stacks(device, dtype)

@@ -15,7 +15,7 @@ if [[ ${1:-} == --rehearse ]]; then rehearse=true && shift; fi
 out=${1:-results/gpu-check}
 mkdir -p "$out"
 export PYTHONUNBUFFERED=1
-failed=()
+failed=() sanitizer=() only=''
 
 step() { # name, most seconds, command
   local name=$1 seconds=$(($2 < limit - SECONDS ? $2 : limit - SECONDS))
@@ -37,7 +37,7 @@ fi
 
 if $rehearse; then
   echo "A rehearsal: nothing here runs on a GPU."
-  platform=cuda architecture=9.0 tests=(-m kernels -k emulated-full) sanitizer=()
+  platform=cuda architecture=9.0 tests=(-m kernels -k emulated-full) only='emulated-full and '
   bench=(--device cpu --shape llama --mode inplace --tokens 1 64)
 else
   read -r platform architecture < <("$python" -c '
@@ -57,13 +57,20 @@ fi
 export FUSED_ROPE_BACKEND=$platform TORCH_CUDA_ARCH_LIST=$architecture PYTORCH_ROCM_ARCH=$architecture
 step build 150 "$python" setup.py --quiet build_ext --inplace || exit
 step self-check 40 "$python" -m fused_rope
-step tests 200 "$python" -m pytest -q "${tests[@]}"
+# Only these files are imported, since the others need packages that a GPU machine may lack.
+kernels=(tests/test_{rope,known_faults,paddle,errors,autograd,properties,norm_rope,cache}.py)
+pytest=("$python" -m pytest -q "${tests[@]}")
+step tests 150 "${pytest[@]}" "${kernels[@]}" tests/test_{gpu,module,compat*}.py
 if [[ $platform == cuda ]]; then
-  step sanitizer 70 "${sanitizer[@]}" "$python" -m pytest -q "${tests[@]}" \
-    tests/test_known_faults.py -k 'over_read or neighbours or outside or boundaries or padding'
+  sanitize() { # tool, tests
+    step "$1" 45 ${sanitizer[@]:+"${sanitizer[@]}" --tool "$1"} "${pytest[@]}" "${kernels[@]}" -k "$only($2)"
+  }
+  sanitize memcheck 'over_read or neighbours or outside or bad_ or padding or float8_keys or more_tokens'
+  sanitize racecheck channels_that_do_not_rotate
 fi
 left=$((limit - SECONDS))
-step bench "$left" "$python" -m bench "${bench[@]}" --seconds $((left > 60 ? left - 45 : 15)) --out "$out"
+step bench "$left" "$python" -m bench "${bench[@]}" --seconds $((left > 130 ? left - 100 : 30)) --out "$out"
+step composition 200 "${pytest[@]}" tests/test_{fuzz,transforms,compile}.py
 
 echo "Results are in $out, after $SECONDS s. Failed: ${failed[*]:-nothing}"
 ((${#failed[@]} == 0))

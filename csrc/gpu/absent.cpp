@@ -10,6 +10,7 @@ constexpr const char* kProblem = "fused_rope was built without GPU kernels";
 const char* const kPlatform = nullptr;
 const char* const kArchitectures = "";
 const int kDeviceType = -1;
+const int kSharedRuntime = 0;
 
 int current_device() { return -1; }
 Device probe() { return {kProblem, 0}; }

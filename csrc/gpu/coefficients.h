@@ -46,7 +46,8 @@ struct Rotation {
 // Reads N values of a row, from column `first` on.
 template <int N, class E, class R>
 ROPE_DEVICE void read_run(const E* row, int64_t stride, bool in_vectors, int first, R* values) {
-  if (N > 1 && in_vectors) {
+  // A vector of float64 values for float32 arithmetic would take more registers than there are.
+  if (N > 1 && sizeof(E) <= sizeof(R) && in_vectors) {
     Packet<E, N> packet;
     packet.load(row + first);
 #pragma unroll

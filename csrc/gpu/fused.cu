@@ -46,14 +46,14 @@ __global__ void __launch_bounds__(kMaxBlockThreads, kMinBlocks)
   const bool normalises = t.normalised && to.fate == Fate::kStored;
   const bool rotates =
       chunk.rotated && to.fate == Fate::kStored && !is_padding(p.positions, rows.token);
-  Rotation<R, W> rotation = Rotation<R, W>::none();
-  if (rotates) rotation = rotation_of<R>(p, plan, rows, chunk);
-  if (normalises) rotation.follow(weights_of<R>(p, f, plan, t, chunk));
-
   const Strides& s = x.out_strides;
   int64_t at =
       t.cached ? s.row(to.block, to.row, rows.head) : s.row(rows.batch, rows.token, rows.head);
   const int stored = t.cached && to.fate != Fate::kStored ? 0 : count;
+  Rotation<R, W> rotation = Rotation<R, W>::none();
+  if (rotates) rotation = rotation_of<R>(p, plan, rows, chunk);
+  if (normalises) rotation.follow(weights_of<R>(p, f, plan, t, chunk));
+
   const R otherwise = to.fate == Fate::kInvalid ? quiet_nan() : 1;
   const bool copies = !rotates && !normalises && to.fate != Fate::kInvalid;
   const R divisor = t.scale ? *t.scale : 1;

@@ -38,6 +38,7 @@ void launch(void (*kernel)(Arguments...), int64_t blocks, int block_threads, voi
 const char* const kPlatform = ROPE_GPU_PLATFORM;
 const char* const kArchitectures = ROPE_GPU_ARCHITECTURES;
 const int kDeviceType = ROPE_GPU_DEVICE_TYPE;
+const int kSharedRuntime = ROPE_SHARED_RUNTIME;
 
 int current_device() {
   int device = -1;
@@ -56,6 +57,9 @@ Device probe() {
     status = cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, index);
   }
   device.problem = problem_with(status);
+  if (status == cudaErrorMemoryAllocation) {
+    throw std::runtime_error("fused_rope: the GPU has no free memory to load the kernels into");
+  }
   return device;
 }
 

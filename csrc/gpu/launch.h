@@ -9,6 +9,10 @@ extern const char* const kPlatform;       // "cuda", "hip", or null when no GPU 
 extern const char* const kArchitectures;  // as the build named them
 extern const int kDeviceType;             // DLPack's number for the devices that it runs on
 
+// The major version of HIP's runtime, which is linked dynamically and must be the one that torch
+// has loaded. It is 0 for CUDA, whose runtimes share their streams through the driver.
+extern const int kSharedRuntime;
+
 // The calling thread's current device, or -1 when the runtime cannot tell.
 int current_device();
 
@@ -17,7 +21,7 @@ struct Device {
   int multiprocessors;
 };
 
-// Examines the current device.
+// Examines the current device. Throws std::runtime_error if it cannot tell for now.
 Device probe();
 
 // Queues the kernel on a stream of the current device, with no allocation, copy or

@@ -9,7 +9,7 @@ namespace rope::gpu {
 // block must come here, so the kernels that do have no early return.
 template <class R, int N>
 ROPE_DEVICE void sum_over_lanes(R (&values)[N], int lanes) {
-  const int warp = warpSize;  // 32 or 64
+  const int warp = ROPE_WARP_SIZE;
 #pragma unroll 1
   for (int step = smaller(lanes, warp) / 2; step > 0; step /= 2) {
 #pragma unroll

@@ -37,7 +37,7 @@ struct Packet {
     for (int i = 0; i < kAccesses; ++i) {
       Access* address = reinterpret_cast<Access*>(to) + i;
       ROPE_OBSERVE_ACCESS(address, kAccessBytes, true);
-      *address = accesses[i];
+      store_whole(address, accesses[i]);
     }
   }
 

@@ -16,9 +16,12 @@
 #ifdef __HIPCC__
 #define ROPE_GPU_PLATFORM "hip"
 #define ROPE_GPU_DEVICE_TYPE kDLROCM
+#define ROPE_SHARED_RUNTIME HIP_VERSION_MAJOR
+#define ROPE_WARP_SIZE warpSize  // 32 or 64
 #define ROPE_GRID_CONSTANT
 #define cudaDevAttrMultiProcessorCount hipDeviceAttributeMultiprocessorCount
 #define cudaDeviceGetAttribute hipDeviceGetAttribute
+#define cudaErrorMemoryAllocation hipErrorOutOfMemory
 #define cudaError_t hipError_t
 #define cudaFuncAttributes hipFuncAttributes
 #define cudaFuncGetAttributes hipFuncGetAttributes
@@ -32,11 +35,16 @@
 #elif defined(__CUDACC__)
 #define ROPE_GPU_PLATFORM "cuda"
 #define ROPE_GPU_DEVICE_TYPE kDLCUDA
+#define ROPE_WARP_SIZE 32  // warpSize is not a constant, and dividing by it is slow
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700
 #define ROPE_GRID_CONSTANT __grid_constant__
 #else
 #define ROPE_GRID_CONSTANT
 #endif
+#endif
+
+#ifndef ROPE_SHARED_RUNTIME
+#define ROPE_SHARED_RUNTIME 0
 #endif
 
 // The test suite's emulator defines this to see the kernels' loads and stores.
@@ -82,6 +90,21 @@ ROPE_DEVICE uint32_t round_two(BFloat16, float low, float high) {
 }
 
 #endif
+
+// nvcc sometimes splits the store of a 16-byte struct into four, but it cannot split this.
+template <class Access>
+ROPE_DEVICE void store_whole(Access* to, const Access& value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Access) == 16) {
+    const uint4 words = bit_cast<uint4>(value);
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
+                 "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+                 : "memory");
+    return;
+  }
+#endif
+  *to = value;
+}
 
 ROPE_DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
 ROPE_DEVICE double inverse_sqrt(double x) { return rsqrt(x); }

@@ -1,6 +1,7 @@
 // Runs checked work on the device that its tensors are on.
 #pragma once
 
+#include <cstdlib>
 #include <map>
 
 #include "cpu/run.h"
@@ -37,6 +38,13 @@ class CurrentGpu {
 inline const gpu::Device& probed(int index) {
   static std::map<int, gpu::Device> devices;
   if (const auto found = devices.find(index); found != devices.end()) return found->second;
+  if (gpu::kSharedRuntime != 0) {
+    const auto loaded = py::cast<std::string>(py::str(torch.module.attr("version").attr("hip")));
+    if (std::atoi(loaded.c_str()) != gpu::kSharedRuntime) {
+      const gpu::Device foreign{"it was built for another major version of ROCm than torch", 0};
+      return devices.emplace(index, foreign).first->second;
+    }
+  }
   const CurrentGpu current(index);
   return devices.emplace(index, gpu::probe()).first->second;
 }

@@ -11,12 +11,12 @@
 #define __global__
 #define __launch_bounds__(...)
 #define __shared__ static
-#define warpSize int(emulator::state.warp_size)
 
 #define ROPE_GPU_PLATFORM "emulated"
 #define ROPE_GPU_ARCHITECTURES ""
 #define ROPE_GPU_DEVICE_TYPE kDLCPU
 #define ROPE_GRID_CONSTANT
+#define ROPE_WARP_SIZE int(emulator::state.warp_size)
 #define ROPE_MAX_LAUNCH_THREADS emulator::state.max_launch_threads
 #define ROPE_OBSERVE_ACCESS(address, bytes, is_store) emulator::observe(address, bytes, is_store)
 
@@ -27,6 +27,7 @@ struct dim3 {
 
 enum cudaError_t {
   cudaSuccess = 0,
+  cudaErrorMemoryAllocation = 2,
   cudaErrorInvalidConfiguration = 9,
   cudaErrorInsufficientDriver = 35,
   cudaErrorNoKernelImageForDevice = 209,

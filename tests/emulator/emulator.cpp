@@ -57,7 +57,8 @@ bool run_block_in_step(const std::function<void()>& thread) {
 }  // namespace
 
 double shuffle_xor(double value, int lane_mask) {
-  if (lane_mask >= warpSize || blockDim.x % warpSize != 0) kernel_error = cudaErrorLaunchFailure;
+  if (lane_mask >= state.warp_size || blockDim.x % state.warp_size != 0)
+    kernel_error = cudaErrorLaunchFailure;
   double* values = offered[rounds % 2];
   values[threadIdx.x] = value;
   stop_at(Stop::kShuffle);
@@ -125,6 +126,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
 const char* cudaGetErrorString(cudaError_t error) {
   switch (error) {
     case cudaSuccess: return "no error";
+    case cudaErrorMemoryAllocation: return "out of memory";
     case cudaErrorInvalidConfiguration: return "invalid configuration";
     case cudaErrorInsufficientDriver: return "the driver is too old";
     case cudaErrorNoKernelImageForDevice: return "no kernel image for the device";
