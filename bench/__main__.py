@@ -43,11 +43,12 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 def chosen_cases(options: argparse.Namespace) -> list[cases.Case]:
     on_gpu = options.device == "cuda"
     dtypes = options.dtype or (["bfloat16"] if on_gpu else ["float32", "bfloat16"])
-    return [
+    every = [
         cases.Case(shape, mode, dtype, tokens)
         for shape, mode, dtype in itertools.product(options.shape, options.mode, dtypes)
         for tokens in options.tokens or cases.usual_tokens(shape, mode, on_gpu, options.quick)
     ]
+    return [case for case in every if case.is_possible()]
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_rope import reference
-
 BASE = 500_000.0
+BLOCK_SIZE = 16
 DTYPES = ("float32", "bfloat16", "float16")
 # New outputs; into the inputs; the backward pass alone; forward and backward.
 MODES = ("forward", "inplace", "backward", "train")
@@ -27,6 +26,7 @@ class Shape:
     batch: int = 1
     interleaved: bool = False
     angles: str = "table"  # float32 [S, R/2]; or "base"; or "hf", [B, S, R] in the tensors' dtype
+    operation: str = "rope"  # or "norm_rope", or "rope_to_cache", which normalises too
 
 
 SHAPES = {
@@ -42,6 +42,8 @@ SHAPES = {
     "d96": Shape(96),
     "d256": Shape(256, (16, 8)),
     "deepseek": Shape(192, (32, 1), rotary_start=128, interleaved=True),
+    "qwen3": Shape(operation="norm_rope"),
+    "cache": Shape(operation="rope_to_cache"),
 }
 # The same bytes as "llama", asked for in another way.
 VARIANTS = ("computed", "interleaved", "sbhd", "bhsd", "thd", "hf")
@@ -54,6 +56,10 @@ class Case:
     dtype: str
     tokens: int
 
+    def is_possible(self) -> bool:
+        modes = {"norm_rope": ("forward", "backward", "train"), "rope_to_cache": ("forward",)}
+        return self.mode in modes.get(SHAPES[self.shape].operation, MODES)
+
     def __str__(self) -> str:
         return f"{self.shape} {self.mode} {self.dtype} {self.tokens}"
 
@@ -61,6 +67,10 @@ class Case:
 def usual_tokens(shape: str, mode: str, on_gpu: bool, quick: bool) -> tuple[int, ...]:
     """The sizes to run unless others are asked for. `quick` leaves those that have a target."""
     large = 16_384 if on_gpu else 512
+    if shape == "cache":
+        return (1, 64) if mode == "forward" else ()
+    if shape == "qwen3":
+        return () if mode not in ("forward", "train") else (large,) if on_gpu else (512, 4096)
     if shape != "llama":
         if quick and not on_gpu:
             return (large,) if mode == "forward" and shape in VARIANTS else ()
@@ -116,15 +126,48 @@ class Problem:
             xs.append(x.permute(order))
         return xs
 
+    def extras(self) -> list[Tensor]:
+        """What a step takes after q and k: the two weights, then v, the caches and the slots."""
+
+        def random(*shape: int) -> Tensor:
+            return torch.rand(shape, device=self.device).add_(0.5).to(self.dtype)
+
+        if self.shape.operation == "rope":
+            return []
+        weights = [random(self.shape.head_dim) for _ in range(2)]
+        if self.shape.operation == "norm_rope":
+            return weights
+        tokens, head = self.case.tokens, (self.shape.heads[1], self.shape.head_dim)
+        blocks = tokens // BLOCK_SIZE + 8
+        slots = torch.randperm(blocks * BLOCK_SIZE, device=self.device)[None, :tokens]
+        caches = [random(blocks, BLOCK_SIZE, *head) for _ in range(2)]
+        return [*weights, random(1, tokens, *head), *caches, slots]
+
     def bytes_moved(self) -> int:
         """By an ideal kernel, tables included."""
-        channels = self.rotary_dim if self.case.mode == "inplace" else self.shape.head_dim
-        once = 2 * self.case.tokens * sum(self.shape.heads) * channels * self.dtype.itemsize
-        return (once + self.table_bytes) * (2 if self.case.mode == "train" else 1)
+        mode, operation = self.case.mode, self.shape.operation
+        channels = self.rotary_dim if mode == "inplace" else self.shape.head_dim
+        heads = sum(self.shape.heads) + (self.shape.heads[1] if operation == "rope_to_cache" else 0)
+        size = self.case.tokens * heads * channels * self.dtype.itemsize
+        forward = 2 * size + self.table_bytes
+        backward = forward + (
+            size if operation == "norm_rope" else 0
+        )  # which reads its input again
+        return {"backward": backward, "train": forward + backward}.get(mode, forward)
 
-    def reference(self, *xs: Tensor) -> Sequence[Tensor]:
-        ys: Sequence[Tensor] = reference.rope(*xs, **self.keywords)
-        return ys
+    def step(self, function: Callable[..., Any], **keywords: Any) -> Step:
+        """A call of fused_rope's function for this operation, or of the reference's."""
+        keywords |= self.keywords
+        # Spelled out as a user would, since unpacking a dict would add a tenth to the shortest.
+        named = ", ".join(f"{name}={name}" for name in keywords)
+        source = {
+            "rope": f"lambda q, k: function(q, k, {named})",
+            "norm_rope": f"lambda q, k, qw, kw: function(q, k, qw, kw, {named})",
+            "rope_to_cache": "lambda q, k, qw, kw, v, kc, vc, slots: "
+            f"(function(q, k, v, kc, vc, slots, q_weight=qw, k_weight=kw, {named}), kc, vc)",
+        }
+        step: Step = eval(source[self.shape.operation], keywords | {"function": function})
+        return step
 
     def as_bshd(self, x: Tensor) -> Tensor:
         layout = self.shape.layout

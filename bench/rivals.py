@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import fused_rope.reference
 from bench.cases import BASE, Problem, Step
-from fused_rope import fused_rope
+from fused_rope import _route
+from fused_rope._options import Options
 
 
 def _same(x: Tensor) -> Tensor:
@@ -30,14 +32,21 @@ class Rival:
     enter: Callable[[Problem], Entry | None]  # None for a problem that it does not do
     package: str = "torch"
     devices: tuple[str, ...] = ("cpu", "cuda")
+    operations: tuple[str, ...] = ("rope",)
 
     def is_installed(self) -> bool:
         return importlib.util.find_spec(self.package) is not None
 
 
 def ours(p: Problem) -> Entry:
-    keywords = p.keywords | ({"inplace": True} if p.case.mode == "inplace" else {})
-    return Entry(partial(fused_rope, **keywords))
+    function = getattr(fused_rope, f"fused_{p.shape.operation}")
+    return Entry(p.step(function, **({"inplace": True} if p.case.mode == "inplace" else {})))
+
+
+def backward_kernel(p: Problem) -> Entry:
+    """The backward pass of the plain rotation without autograd's engine around it."""
+    options = Options(**p.keywords, transpose=True)
+    return Entry(lambda *grads: _route.rope(grads, options))
 
 
 def _written_back(step: Step, p: Problem) -> Step:
@@ -46,8 +55,12 @@ def _written_back(step: Step, p: Problem) -> Step:
     return lambda *xs: [x.copy_(y) for x, y in zip(xs, step(*xs), strict=True)]
 
 
+def exact(p: Problem) -> Entry:
+    return Entry(p.step(getattr(fused_rope.reference, p.shape.operation)))
+
+
 def reference(p: Problem) -> Entry | None:
-    return None if p.case.mode == "inplace" else Entry(p.reference)
+    return None if p.case.mode == "inplace" else exact(p)
 
 
 def eager_rotation(p: Problem) -> Callable[[Tensor], Tensor]:
@@ -70,7 +83,27 @@ def eager_rotation(p: Problem) -> Callable[[Tensor], Tensor]:
 
 def eager(p: Problem) -> Entry:
     rotate = eager_rotation(p)
-    return Entry(_written_back(lambda q, k: (rotate(q), rotate(k)), p))
+
+    def norm(x: Tensor, weight: Tensor) -> Tensor:
+        wide = x.float()
+        return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+    def norm_rope(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor) -> Sequence[Tensor]:
+        return rotate(norm(q, q_weight)), rotate(norm(k, k_weight))
+
+    def rope_to_cache(*inputs: Tensor) -> Sequence[Tensor]:
+        q, k = norm_rope(*inputs[:4])
+        v, k_cache, v_cache, slots = inputs[4:]
+        k_cache.flatten(0, 1)[slots] = k
+        v_cache.flatten(0, 1)[slots] = v
+        return q, k_cache, v_cache
+
+    steps: dict[str, Step] = {
+        "rope": _written_back(lambda q, k: (rotate(q), rotate(k)), p),
+        "norm_rope": norm_rope,
+        "rope_to_cache": rope_to_cache,
+    }
+    return Entry(steps[p.shape.operation])
 
 
 def compiled(enter: Callable[[Problem], Entry], p: Problem) -> Entry:
@@ -133,17 +166,37 @@ def onnx_runtime(p: Problem) -> Entry | None:
 
 
 def liger(p: Problem) -> Entry | None:
-    """It always overwrites its inputs, so it does not enter for new outputs."""
-    if p.case.mode == "forward" or p.shape.interleaved or p.shape.rotary_start:
+    """Its RoPE for transformers, which overwrites its inputs, after its RMSNorm if there is one."""
+    normalises = p.shape.operation == "norm_rope"
+    if (p.case.mode == "forward" and not normalises) or p.shape.interleaved or p.shape.rotary_start:
         return None
+    from liger_kernel.transformers.functional import liger_rms_norm
     from liger_kernel.transformers.rope import liger_rotary_pos_emb
 
     cos, sin = p.per_channel(p.cos)[None], p.per_channel(p.sin)[None]
+
+    def norm_rope(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor) -> Sequence[Tensor]:
+        q, k = liger_rms_norm(q, q_weight, 1e-6), liger_rms_norm(k, k_weight, 1e-6)
+        q, k = liger_rotary_pos_emb(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+        return q.transpose(1, 2), k.transpose(1, 2)
+
+    if normalises:
+        return Entry(norm_rope)
     return Entry(
         lambda q, k: liger_rotary_pos_emb(q, k, cos, sin),
         lambda x: p.as_bshd(x).transpose(1, 2),
         lambda y: p.from_bshd(y.transpose(1, 2)),
     )
+
+
+def liger_strided(p: Problem) -> Entry | None:
+    """Its RoPE for Megatron, which makes new outputs."""
+    if p.case.mode == "inplace" or p.shape.interleaved or p.shape.rotary_start:
+        return None
+    from liger_kernel.ops.rope import LigerStridedRopeFunction
+
+    rotate = LigerStridedRopeFunction.apply
+    return Entry(lambda q, k: rotate(q, k, p.cos, p.sin, None, 1), p.as_bshd, p.from_bshd)
 
 
 def one_tensor_at_a_time(module: str, p: Problem) -> Entry | None:
@@ -191,13 +244,15 @@ def flashinfer(p: Problem) -> Entry | None:
 
 
 GPU = ("cuda",)
+ALL = ("rope", "norm_rope", "rope_to_cache")
 RIVALS = {
-    "fused_rope": Rival(ours),
-    "reference": Rival(reference),
-    "eager": Rival(eager),
-    "compile": Rival(partial(compiled, eager)),
+    "fused_rope": Rival(ours, operations=ALL),
+    "reference": Rival(reference, operations=ALL),
+    "eager": Rival(eager, operations=ALL),
+    "compile": Rival(partial(compiled, eager), operations=ALL),
     "onnxruntime": Rival(onnx_runtime, "onnxruntime", ("cpu",)),
-    "liger": Rival(liger, "liger_kernel", GPU),
+    "liger": Rival(liger, "liger_kernel", GPU, ALL[:2]),
+    "liger-new": Rival(liger_strided, "liger_kernel", GPU),
     "flash-attn": Rival(
         partial(one_tensor_at_a_time, "flash_attn.layers.rotary"), "flash_attn", GPU
     ),

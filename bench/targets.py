@@ -27,14 +27,15 @@ class Judge:
     def __init__(self, result: Result, clock: str) -> None:
         self.result, self.clock, self.times = result, clock, getattr(result, clock)
 
-    def _ratio(self, name: str) -> list[float]:
-        if name not in self.times:
+    def _ratio(self, name: str, subject: str = "fused_rope") -> list[float]:
+        if name not in self.times or subject not in self.times:
             return []
-        return [self.times["fused_rope"].microseconds / self.times[name].microseconds]
+        return [self.times[subject].microseconds / self.times[name].microseconds]
 
-    def within(self, limit: float, name: str) -> Iterator[Verdict]:
-        for ratio in self._ratio(name):
-            yield Verdict(str(self.result.case), f"{self.clock} time / {name}", ratio, limit, True)
+    def within(self, limit: float, name: str, subject: str = "fused_rope") -> Iterator[Verdict]:
+        label = f"{self.clock} time" if subject == "fused_rope" else subject
+        for ratio in self._ratio(name, subject):
+            yield Verdict(str(self.result.case), f"{label} / {name}", ratio, limit, True)
 
     def faster(self, factor: float, name: str) -> Iterator[Verdict]:
         for ratio in self._ratio(name):
@@ -61,24 +62,42 @@ def on_cpu(result: Result) -> Iterator[Verdict]:
             yield from wall.within(limit, name)
         yield from wall.faster(5, "eager")
         yield from wall.faster(2, "compile")
-    if case.shape in VARIANTS or case.shape == "llama":
+    if case.shape in VARIANTS:
         yield from wall.within(1.3, "plain case")
+    yield from wall.within(1.3, "plain case", "kernel only")
+    if case.shape == "qwen3" and case.dtype == "bfloat16" and case.tokens in (512, 4096):
+        if case.mode == "forward":
+            yield from wall.within(1.5, "plain case")
+            yield from wall.faster(2, "compile")
+        elif case.mode == "train" and "eager" in result.peak_bytes:
+            yield from wall.faster(4, "eager")
+            share = result.peak_bytes["fused_rope"] / result.peak_bytes["eager"]
+            yield Verdict(str(case), "peak memory / eager", share, 0.5, True)
+    if case.shape == "cache" and case.dtype == "bfloat16" and case.tokens <= 64:
+        yield from wall.faster(5, "eager")
 
 
 def on_gpu(result: Result) -> Iterator[Verdict]:
     case, wall, replay = result.case, Judge(result, "wall"), Judge(result, "replay")
-    if case.tokens >= 16_384:
+    if case.shape == "cache":
+        yield from replay.within(1.5, "one element") if case.tokens <= 64 else ()
+    elif case.shape == "qwen3":
+        if case.tokens >= 16_384:
+            yield from replay.bandwidth(0.9 if case.mode == "forward" else 0.8)
+            yield from replay.faster(1.7, "liger") if case.mode == "train" else ()
+    elif case.tokens >= 16_384:
         yield from replay.bandwidth(0.98 if case.shape == "llama" else 0.95)
         for name in RIVALS:
             if name != "fused_rope" and name in result.replay:
                 noise = result.replay["fused_rope"].spread + result.replay[name].spread
                 yield from replay.within(1 + noise, name)
-    if case.tokens <= 64 and case.mode in ("forward", "inplace"):
+    elif case.tokens <= 64 and case.mode in ("forward", "inplace"):
         yield from replay.within(1.25, "one element")
-        yield from wall.faster(3, "liger")
-        yield from wall.faster(3, "compile")
-    if case.tokens <= 2048 and case.mode == "train":
-        yield from wall.faster(2, "liger")
+        for name in ("liger", "liger-new", "compile"):
+            yield from wall.faster(3, name)
+    elif case.tokens <= 2048 and case.mode == "train":
+        for name in ("liger", "liger-new"):
+            yield from wall.faster(2, name)
 
 
 def linearity(results: list[Result]) -> Iterator[Verdict]:

@@ -63,6 +63,18 @@ def wall_clock(calls: Sequence[Call], device: str) -> Sampler:
     return sample
 
 
+def synchronises(call: Call) -> bool:
+    """Such a call cannot be captured, and an attempt would spoil the captures after it."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    except RuntimeError:
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
 def graph_replay(calls: Sequence[Call], evict_cache: Call) -> Sampler:
     """GPU time alone, by events around one graph that holds all of `calls`."""
     graph = torch.cuda.CUDAGraph()
