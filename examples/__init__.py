@@ -1,0 +1,1 @@
+"""Runnable examples. This file lets the tests import them."""
