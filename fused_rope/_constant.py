@@ -20,6 +20,8 @@ class Constant:
         self.dtype = dtype
         self._tensors: dict[torch.device, Tensor] = {}
         self.beside(torch.empty(0))
+        # For a plain CPU tensor, if it is there: reading it is quicker than calling `beside`.
+        self.on_cpu = self._tensors.get(torch.device("cpu"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Constant, (self.values, self.dtype)

@@ -151,7 +151,9 @@ class RotaryEmbedding(torch.nn.Module):
             raise ValueError(
                 f"xs[0] has shape {list(shape)}; expected it to end in head_dim={plan.head_dim}"
             )
-        inv_freq = plan.inv_freq.beside(x)
+        inv_freq = plan.inv_freq.on_cpu
+        if inv_freq is None or type(x) is not Tensor or not x.is_cpu:
+            inv_freq = plan.inv_freq.beside(x)
         multi_axis = plan.axis_count and plan.is_multi_axis(positions)
         options: tuple[Any, ...] = (
             None, None, inv_freq, None, positions, offset, cu_seqlens, plan.layout,

@@ -5,6 +5,16 @@ from torch import Tensor
 from . import _checks, _route
 from ._options import Options
 
+# An error begins with the argument at fault, which here has another name.
+_OWN_NAMES = {
+    "xs[0]": "q",
+    "xs[1]": "k",
+    "xs[2]": "v",
+    "positions": "position_ids",
+    "base": "rotary_emb_base",
+    "rotary_dim": "the rotated width",
+}
+
 
 def fused_rotary_position_embedding(
     q: Tensor,
@@ -58,7 +68,13 @@ def fused_rotary_position_embedding(
             interleaved=use_neox_rotary_style,
             rotary_dim=cos.shape[1],
         )
-    rotated: tuple[Tensor, Tensor | None, Tensor | None] = _route.rope((q, k, v), options)
+    try:
+        rotated: tuple[Tensor, Tensor | None, Tensor | None] = _route.rope((q, k, v), options)
+    except (TypeError, ValueError, IndexError) as error:
+        subject, _, rest = str(error).partition(" ")
+        if subject not in _OWN_NAMES:
+            raise
+        raise type(error)(f"{_OWN_NAMES[subject]} {rest}") from None
     return rotated
 
 

@@ -47,9 +47,10 @@ def _replace(
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             if any(target is ops.rope_to_cache.default for target in (node.target, *node.args[:1])):
                 raise ValueError("the program calls fused_rope_to_cache, which cannot be lowered")
-    return program.run_decompositions(
+    lowered: ExportedProgram = program.run_decompositions(
         {ops.rope.default: plain_rope, ops.norm_rope.default: plain_norm_rope}
     )
+    return lowered
 
 
 def _with_onnx_node(xs: Tensors, o: Options) -> Tensors:

@@ -116,7 +116,9 @@ with pytest.raises(AssertionError, match="use_neox_rotary_style"):
     [
         ({"sin": torch.ones(8, 16)}, ValueError, "cos is None"),
         ({"sin": torch.ones(2, 8, 1, 16), "cos": torch.ones(2, 8, 1, 16)}, ValueError, r"\[P, R\]"),
-        ({"sin": torch.ones(8, 32), "cos": torch.ones(8, 32)}, ValueError, "rotary_dim is 32"),
+        ({"sin": torch.ones(8, 32), "cos": torch.ones(8, 32)}, ValueError, "rotated width is 32"),
+        ({"v": torch.ones(2, 7, 2, 16)}, ValueError, "^v has shape"),
+        ({"rotary_emb_base": -1.0}, ValueError, "^rotary_emb_base is -1"),
         ({"sin": torch.ones(4, 16), "cos": torch.ones(4, 16)}, IndexError, "4 rows"),
         ({"time_major": "yes"}, TypeError, "time_major"),
     ]
