@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: run test test-slow sanitize bench lint format build gpu-check
+.PHONY: run test test-slow test-oldest sanitize bench lint format build gpu-check
 
 run: build  ## the self-check, with a timing
 	$(BIN)/python -m fused_rope
@@ -15,6 +15,11 @@ test: build  ## the test matrix, on every back end that this machine has
 
 test-slow: build  ## machine code, other compilers and processors, packaging, a real model
 	$(PYTEST) -m slow $(ARGS)
+
+test-oldest: build $(VENV)-oldest/.ready  ## the same extension on the oldest torch supported
+	$(VENV)-oldest/bin/python -m fused_rope
+	$(subst $(BIN),$(VENV)-oldest/bin,$(PYTEST)) $(ARGS) $(addprefix tests/test_,$(addsuffix .py,\
+	  autograd compile distributed errors export fuzz load module torch_private transforms))
 
 # libstdc++ is loaded early so that ASan can intercept exceptions in a Python that does not link it.
 sanitize: build  ## the emulated and CPU kernels under ASan and UBSan
@@ -45,4 +50,10 @@ build: $(VENV)/.ready
 $(VENV)/.ready: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(VENV)-oldest/.ready: requirements-dev.txt
+	test -x $(VENV)-oldest/bin/python || $(PYTHON) -m venv $(VENV)-oldest
+	$(VENV)-oldest/bin/python -m pip install --quiet --no-compile 'torch==2.11.*' \
+	  hypothesis ninja numpy onnx onnxruntime onnxscript parameterized pybind11 pytest pytest-xdist
 	touch $@

@@ -39,7 +39,8 @@ def load() -> tuple[Any, Tensor, Any]:
 def generate(model: Any, prompt: Tensor) -> list[int]:
     mask = torch.ones_like(prompt)
     tokens = model.generate(prompt, attention_mask=mask, max_new_tokens=NEW_TOKENS, do_sample=False)
-    return tokens[0, prompt.shape[1] :].tolist()
+    new: list[int] = tokens[0, prompt.shape[1] :].tolist()
+    return new
 
 
 @contextlib.contextmanager

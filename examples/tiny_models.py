@@ -105,7 +105,7 @@ def _model_classes(family: str) -> list[type[PreTrainedModel]]:
     return sorted(
         classes,
         key=lambda cls: (
-            -len(getattr(cls.config_class, "sub_configs", ())),
+            -len(getattr(getattr(cls, "config_class", None), "sub_configs", ())),
             not re.search("For(CausalLM|ConditionalGeneration|MaskedLM)", cls.__name__),
         ),
     )
@@ -130,7 +130,7 @@ def _tiny(cls: type[PreTrainedModel]) -> nn.Module:
                 p.normal_(std=(p.shape[-1] if "experts" in name else p[0].numel()) ** -0.5)
             else:
                 p.add_(torch.randn_like(p) * torch.where(p == 0, 1, p), alpha=0.2)
-    return model
+    return model  # type: ignore[no-any-return]
 
 
 def _shrunk(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -140,8 +140,8 @@ def _shrunk(config: PreTrainedConfig) -> PreTrainedConfig:
             config.rope_parameters[key] = value
         setattr(config, key, value)
     layers = getattr(config, "num_hidden_layers", None)
-    width = next((values[key] for key in WIDTHS[1::-1] + WIDTHS[2:] if values.get(key)), None)
-    heads = next((values[key] for key in HEAD_COUNTS if values.get(key)), None)
+    width: Any = next((values[key] for key in WIDTHS[1::-1] + WIDTHS[2:] if values.get(key)), None)
+    heads: Any = next((values[key] for key in HEAD_COUNTS if values.get(key)), None)
     for key, value in values.items():
         if isinstance(value, PreTrainedConfig):
             _shrunk(value)

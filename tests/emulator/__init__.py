@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import itertools
+import os
 import shutil
 import sysconfig
 import tempfile
@@ -37,7 +38,8 @@ def build(emulated, sanitized):
     variant = "sanitized" if sanitized else "plain"
     folder = extension.ROOT / "build" / f"tests-{variant}-{sysconfig.get_config_var('SOABI')}"
     target = folder / ("emulated.so" if emulated else "cpu.so")
-    flags = ["-Werror", "-pthread", "-fopenmp", *(SANITIZERS if sanitized else ["-O1"])]
+    strict = ["-Werror"] if os.environ.get("CI") else []  # other compilers have other warnings
+    flags = [*strict, "-pthread", "-fopenmp", *(SANITIZERS if sanitized else ["-O1"])]
     compiler = [*toolchain.cxx(), *extension.HOST_FLAGS, *flags]
     if emulated:
         shimmed = [*compiler, f"-I{HERE}", *extension.header_flags(), "-fno-strict-aliasing"]
