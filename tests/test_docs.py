@@ -1,0 +1,57 @@
+"""The examples in the README, the docs and the docstrings run, and the docs' links lead somewhere.
+
+Blocks marked `python` are run. Those marked `py` are fragments for a GPU or several processes.
+"""
+
+import doctest
+import importlib
+import pkgutil
+import re
+
+import pytest
+import torch
+
+import fused_rope
+from examples import paged_decoder
+from tools.extension import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+)
+def test_examples_on_a_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(BLOCK.findall(page.read_text())))
+    exec(compile(script.read_text(), script, "exec"), {"__name__": "page"})
+
+
+def test_examples_in_docstrings():
+    names = [module.name for module in pkgutil.walk_packages(fused_rope.__path__, "fused_rope.")]
+    results = [
+        doctest.testmod(importlib.import_module(name), extraglobs={"torch": torch})
+        for name in names
+    ]
+    assert sum(result.attempted for result in results) > 20
+    assert not any(result.failed for result in results)
+
+
+def test_links():
+    for page in PAGES:
+        for path, anchor in re.findall(
+            r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())
+        ):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+                assert anchor in slugs, (page.name, anchor)
+
+
+def test_the_paged_decoder_gives_the_tokens_of_recomputing(capsys):
+    paged_decoder.main()
+    assert "give the same tokens" in capsys.readouterr().out
