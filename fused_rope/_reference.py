@@ -173,6 +173,6 @@ def check_values(x: Tensor, o: Options, slots: Tensor | None = None) -> None:
         wrong = [position for position in ends if not 0 <= position < rows]
     if wrong:
         raise IndexError(
-            f"positions reach {wrong[0]}, with any offset added; expected 0 to "
+            f"positions and offset give position {wrong[0]}; expected 0 to "
             f"{rows - 1}, since cos and sin have {rows} rows"
         )

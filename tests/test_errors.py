@@ -84,7 +84,7 @@ CASES = [
     (lambda: table(4), ValueError, "2 to 4 axes"),
     (lambda: packed(**table(1, 4, 1, 4)), ValueError, "2 to 3 axes"),
     (lambda: table(4, 2), ValueError, "give rotary_dim"),
-    (lambda: table(3, 4), IndexError, "reach 3, .*expected 0 to 2"),
+    (lambda: table(3, 4), IndexError, "position 3; expected 0 to 2"),
     (lambda: table(3, 4, 4), ValueError, r"expected \[2, 4, 4\] or \[1, 4, 4\]"),
     (lambda: table(2, 1, 4), ValueError, "cos has shape"),
     (lambda: table(2, 4, 2, 4), ValueError, "broadcast"),
