@@ -18,7 +18,8 @@ test-slow: build  ## machine code, other compilers and processors, packaging, a 
 
 test-oldest: build $(VENV)-oldest/.ready  ## the same extension on the oldest torch supported
 	$(VENV)-oldest/bin/python -m fused_rope
-	$(subst $(BIN),$(VENV)-oldest/bin,$(PYTEST)) $(ARGS) $(addprefix tests/test_,$(addsuffix .py,\
+	$(subst $(BIN),$(VENV)-oldest/bin,$(PYTEST)) -k "not emulated and not portable" $(ARGS) \
+	  $(addprefix tests/test_,$(addsuffix .py,\
 	  autograd compile distributed errors export fuzz load module torch_private transforms))
 
 # libstdc++ is loaded early so that ASan can intercept exceptions in a Python that does not link it.

@@ -12,10 +12,16 @@ import torch
 
 from fused_rope import fused_rotary_position_embedding, reference
 from tests import support
+from tests.conftest import CPUS
 from tests.layers import FUSED
 from tests.support import randint, randn, tables, tensor
 
-pytestmark = pytest.mark.usefixtures("backend")
+# This is about the binding, which is the same for all CPU back ends and for all GPU ones.
+BACKENDS = [CPUS[0], "emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+pytestmark = [
+    pytest.mark.usefixtures("backend"),
+    pytest.mark.parametrize("backend", BACKENDS, indirect=True),
+]
 ROUNDS = 700
 SCALARS = [
     *(
