@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import _autograd, _checks, _dtensor, _kernels, _native, _ops
 from ._options import Options, Tensors, present
-from ._torch_private import transformed, watched
+from ._torch_private import exporting, transformed, watched
 
 
 def rope(
@@ -52,7 +52,7 @@ def _through_operator(xs: Tensors, o: Options, inplace: bool) -> Tensors:
 
 def _can_mutate(xs: Tensors, o: Options) -> bool:
     """Exported programs stay functional, so that they can be lowered and differentiated."""
-    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or transformed():
+    if not torch.compiler.is_dynamo_compiling() or exporting() or transformed():
         return False
     tensors = (*present(xs), *o.angles())
     return not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))

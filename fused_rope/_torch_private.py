@@ -50,6 +50,11 @@ def transformed() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def exporting() -> bool:
+    """In torch 2.11, torch.compiler.is_exporting() is true under torch.compile too."""
+    return torch.compiler._is_exporting_flag
+
+
 def untraced(check: Callable[_P, _R]) -> Callable[_P, _R]:
     """Hides a check from torch.jit.trace, under which sizes would be tensors."""
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.testing import assert_close
 
 from fused_rope import RotaryEmbedding, fused_rotary_position_embedding, reference
-from tests.layers import FUSED, stacks
+from tests.layers import FUSED, Attention, stacks
 from tests.support import LAYOUTS, shape_in, tables
 
 
@@ -127,9 +127,16 @@ def fsdp(mesh):
     train_beside(model, plain, lambda x: x.chunk(2)[dist.get_rank()])
 
 
+def attend_locally(q, k, v):
+    """torch 2.11 cannot multiply matrices that are sharded over heads."""
+    y = Attention.attend(q.to_local(), k.to_local(), v.to_local())
+    return DTensor.from_local(y, q.device_mesh, q.placements)
+
+
 def tensor_parallel(mesh):
     model, plain = stacks()
     for layer in model:
+        layer.attend = attend_locally
         plan = {name: ColwiseParallel(use_local_output=False) for name in "qkv"}
         parallelize_module(layer, mesh, plan | {"out": RowwiseParallel()})
         for name, weight in list(layer.named_parameters(recurse=False)):

@@ -43,8 +43,11 @@ class Attention(nn.Module):
             q, k = self.ops.norm_rope(q, k, self.q_weight, self.k_weight, **keywords)
         else:
             q, k = self.ops.rope(q, k, **keywords)
-        y = (q @ k.mT / HEAD_DIM).softmax(-1) @ v
-        return x + self.out(y.transpose(1, 2).flatten(2))
+        return x + self.out(self.attend(q, k, v).transpose(1, 2).flatten(2))
+
+    @staticmethod
+    def attend(q, k, v):
+        return (q @ k.mT / HEAD_DIM).softmax(-1) @ v
 
 
 def stacks(device="cpu", dtype=torch.float32):

@@ -74,6 +74,16 @@ def test_tensors_with_no_memory_of_their_own_are_not_plain():
     assert not any(map(private.is_plain, tensors))
 
 
+def test_exporting_is_told_from_compiling():
+    class Flag(torch.nn.Module):
+        def forward(self, x):
+            return x * int(private.exporting())
+
+    assert not torch.compile(Flag(), backend="eager", fullgraph=True)(X).any()
+    for strict in (False, True):
+        assert torch.export.export(Flag(), (X,), strict=strict).module()(X).all()
+
+
 def test_tangents():
     assert inside(dual, private.has_tangent)
     assert not inside(dual, lambda _: private.has_tangent(X)) and not private.has_tangent(X)
