@@ -37,7 +37,8 @@ fi
 
 if $rehearse; then
   echo "A rehearsal: nothing here runs on a GPU."
-  platform=cuda architecture=9.0 tests=(-m kernels -k emulated-full) only='emulated-full and '
+  platform=cuda architecture=9.0 tests=(-m kernels -k 'emulated and not full')
+  only='emulated and not full and '
   bench=(--device cpu --shape llama --mode inplace --tokens 1 64)
 else
   read -r platform architecture < <("$python" -c '
