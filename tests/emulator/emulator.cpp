@@ -1,6 +1,8 @@
 // Runs a grid one thread at a time, and refuses what a GPU would refuse.
 #include <cuda_runtime.h>
 
+#include <algorithm>
+
 #include "fibers.h"
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -18,8 +20,9 @@ cudaError_t report(int64_t error) {
   return cudaError_t(error);
 }
 
-// The threads of a block that synchronises are fibers, which go in step from one shuffle or barrier
-// to the next. A thread that has exited, or has gone another way, fails the launch.
+// The threads of a block that synchronises are fibers. A warp's go in step from shuffle to shuffle,
+// and get as far as the next barrier before the next warp starts, so a missing barrier shows. A
+// thread that has exited, or has gone another way, fails the launch.
 enum class Stop { kExit, kShuffle, kBarrier };
 constexpr unsigned kMaxThreads = 1024;
 
@@ -38,18 +41,29 @@ void stop_at(Stop stop) {
   }
 }
 
+void run_warp_to_barrier(unsigned first) {
+  const unsigned end = std::min(first + unsigned(state.warp_size), blockDim.x);
+  do {
+    for (threadIdx.x = first; threadIdx.x < end; ++threadIdx.x) {
+      stops[threadIdx.x] = Stop::kExit;
+      fibers.resume(threadIdx.x);
+      if (stops[threadIdx.x] != stops[first]) kernel_error = cudaErrorLaunchFailure;
+    }
+    if (stops[first] != Stop::kExit) ++rounds;
+  } while (stops[first] == Stop::kShuffle && kernel_error != cudaErrorLaunchFailure);
+}
+
 // Returns whether any thread synchronised.
 bool run_block_in_step(const std::function<void()>& thread) {
   in_fiber = true;
+  rounds = 0;
   fibers.start(blockDim.x, thread);
-  for (rounds = 0;; ++rounds) {
-    for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
-      stops[threadIdx.x] = Stop::kExit;
-      fibers.resume(threadIdx.x);
-      if (stops[threadIdx.x] != stops[0]) kernel_error = cudaErrorLaunchFailure;
+  do {
+    for (unsigned first = 0; first < blockDim.x; first += unsigned(state.warp_size)) {
+      run_warp_to_barrier(first);
+      if (stops[first] != stops[0]) kernel_error = cudaErrorLaunchFailure;
     }
-    if (stops[0] == Stop::kExit || kernel_error == cudaErrorLaunchFailure) break;
-  }
+  } while (stops[0] != Stop::kExit && kernel_error != cudaErrorLaunchFailure);
   in_fiber = false;
   return rounds > 0;
 }
