@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
+# Packages are installed uncompiled, which is quick only if Python may keep what it then compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-slow test-oldest sanitize bench lint format build gpu-check
 
 run: build  ## the self-check, with a timing
