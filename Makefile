@@ -16,7 +16,7 @@ run: build  ## the self-check, with a timing
 test: build  ## the test matrix, on every back end that this machine has
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: build  ## machine code, other compilers and processors, packaging, a real model
+test-slow: build  ## machine code, other compilers and processors, packaging, export, load, a real model
 	$(PYTEST) -m slow $(ARGS)
 
 test-oldest: build $(VENV)-oldest/.ready  ## the same extension on the oldest torch supported

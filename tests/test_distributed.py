@@ -4,7 +4,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tools.extension import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_processes(tmp_path):

@@ -13,6 +13,8 @@ from fused_rope import RotaryEmbedding, fused_rotary_position_embedding, referen
 from fused_rope.export import lower, lower_for_onnx
 from tests.layers import FUSED, gradients, stacks
 
+pytestmark = pytest.mark.slow
+
 B, S = Dim("batch", min=2, max=64), Dim("tokens", min=2, max=64)
 COS, SIN = torch.rand(2, 64, 16, generator=torch.Generator().manual_seed(0)) * 2 - 1
 

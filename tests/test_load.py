@@ -12,6 +12,8 @@ from parameterized import parameterized
 
 from tests.layers import FUSED
 
+pytestmark = pytest.mark.slow
+
 
 def test_calls_from_many_threads():
     """Large enough to release the GIL, and with more bases than a thread remembers."""
