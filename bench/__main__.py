@@ -32,7 +32,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--rounds", type=positive, default=21, help="samples of each contender (default: 21)")
     add("--seconds", type=positive, help="start no case after this long")
     add("--resume", action="store_true", help="keep the results in --out, and run the other cases")
-    add("--out", type=Path, default=Path("results"), help="the folder for the JSON and the plot")
+    add("--out", type=Path, default=Path("results"), help="the folder for the JSON and the plots")
     options = parser.parse_args(arguments)
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device is cuda, but torch finds no GPU")
@@ -84,7 +84,9 @@ def main(arguments: list[str] | None = None) -> int:
         print(report.table(result), flush=True)
     print("", *run.omissions(), report.summary(targets.verdicts(run.results, device)), sep="\n")
     if importlib.util.find_spec("matplotlib"):
-        report.plot(path.with_suffix(".png"), hardware, run.results)
+        from bench import plots
+
+        plots.draw(options.out, device, hardware, run.results)
     else:
         print("no plot: matplotlib is not installed")
     print(f"results are in {options.out}")

@@ -1,4 +1,4 @@
-"""Results as text, JSON and a plot."""
+"""Results as text and JSON."""
 
 import dataclasses
 import json
@@ -67,42 +67,3 @@ def write_json(path: Path, content: dict[str, object], verdicts: list[Verdict]) 
         "targets": [dataclasses.asdict(verdict) | {"met": verdict.met} for verdict in verdicts],
     }
     path.write_text(json.dumps(content, indent=1) + "\n")
-
-
-def plot(path: Path, title: str, results: list[Result]) -> None:
-    """Time as a multiple of a copy's, against tokens: a panel for each series of cases."""
-    from matplotlib.figure import Figure
-
-    series: dict[str, list[Result]] = {}
-    for result in sorted(results, key=lambda r: (r.case.mode, r.case.tokens)):
-        if not (result.case.in_layer or result.case.in_stack):
-            series.setdefault(str(result.case).rsplit(" ", 1)[0], []).append(result)
-    if not series:
-        return
-    longest = max(map(len, series.values()))
-    series = {name: found for name, found in series.items() if 2 * len(found) > longest}
-    columns = min(len(series), 2)
-    rows = -(-len(series) // columns)
-    figure = Figure(figsize=(5.5 * columns, 3.4 * rows + 0.8), layout="constrained")
-    names = list(dict.fromkeys(n for found in series.values() for r in found for n in r.wall))
-    lines = {}
-    for i, (label, found) in enumerate(series.items()):
-        axes = figure.add_subplot(rows, columns, i + 1, xscale="log", yscale="log", title=label)
-        clocks = {r.case.tokens: r.replay or r.wall for r in found}
-        for color, name in enumerate(names):
-            points = [
-                (n, t[name].microseconds / t[fastest_copy(t) or "copy_"].microseconds)
-                for n, t in clocks.items()
-                if name in t
-            ]
-            if points:
-                width = 3 if name == "fused_rope" else 1.2
-                (lines[name],) = axes.plot(
-                    *zip(*points, strict=True), ".-", color=f"C{color}", linewidth=width
-                )
-        axes.set(xlabel="tokens", ylabel="time / a copy's (lower is better)")
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.grid(alpha=0.3)
-    figure.suptitle(title)
-    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=4 * columns)
-    figure.savefig(path, dpi=80)

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench import __main__ as bench
-from bench import cases, layer, measure, report, rivals, runner, stack, targets, timing
+from bench import cases, layer, measure, plots, report, rivals, runner, stack, targets, timing
 from fused_rope import fused_rope
 from fused_rope._core import native
 from tests.support import cuda_stand_in
@@ -170,18 +170,17 @@ def test_fused_rope_allocates_nothing_but_its_outputs(mode):
         assert result.peak_bytes["eager"] > result.copy_bytes // 2
 
 
-def test_the_command_writes_json_and_a_plot(tmp_path, capsys):
+def test_the_command_writes_json_and_plots(tmp_path, capsys):
     filters = ["--shape", "llama", "--mode", "forward", "--tokens", "1", "8", "--rivals", "eager"]
     assert bench.main([*filters, "--device", "cpu", "--rounds", "3", "--out", str(tmp_path)]) == 0
     content = json.loads((tmp_path / "bench-cpu.json").read_text())
     assert len(content["results"]) == 4 and len(content["targets"]) == 4
-    assert (
-        tmp_path / "bench-cpu.png"
-    ).stat().st_size and "of 4 targets met" in capsys.readouterr().out
+    assert {path.name for path in tmp_path.glob("*.png")} == {"bench-cpu.png", "headline-cpu.png"}
+    assert "of 4 targets met" in capsys.readouterr().out
 
 
 def test_a_resumed_run_keeps_its_results_and_times_only_the_rest(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(report, "plot", lambda *arguments: None)
+    monkeypatch.setattr(plots, "draw", lambda *arguments: None)
     command = "--device cpu --shape llama --mode forward --dtype float32 --rivals --rounds 3"
     arguments, saved = [*command.split(), "--resume", "--out", str(tmp_path), "--tokens"], []
     for tokens in (["1"], ["1", "2"]):
@@ -307,7 +306,7 @@ def test_cases_that_fail_or_do_not_run_are_named_and_stop_no_other(tmp_path, mon
 
     monkeypatch.setattr(runner, "time", clock)
     monkeypatch.setattr(bench, "measure", troubled)
-    monkeypatch.setattr(report, "plot", lambda *arguments: None)
+    monkeypatch.setattr(plots, "draw", lambda *arguments: None)
     absent = rivals.Rival(rivals.eager, package="a_missing_package")
     monkeypatch.setitem(rivals.RIVALS, "absent", absent)
     command = "--device cpu --shape llama --mode forward --dtype float32 --tokens 2 3 4 5"

@@ -25,8 +25,9 @@ SHARES = {"self-check": 1.5, "tests": 4.5, "bench": 4, "tune": 1}
 ORDER = ("build", "self-check", "tests", *SANITIZED, "bench", "tune")  # of the summary
 LEAST_SECONDS = 15  # with less, a step would hardly get past importing torch
 RESULTS = (
-    *("summary.txt", "checks.log", "tests.log", "bench.log", "tune.json", progress.NAME),
+    *("summary.txt", "checks.log", "tests.log", "tune.json", progress.NAME),
     *(f"bench-{device}.{kind}" for device in ("cuda", "cpu") for kind in ("json", "png")),
+    *(f"headline-{device}.png" for device in ("cuda", "cpu")),
 )
 
 

@@ -152,7 +152,7 @@ class Steps:
     def _time(self, module: list[str], seconds: float, margin: float) -> job.Ending:
         limit = ["--seconds", str(int(max(seconds - margin, seconds / 3, 1)))]
         command = [sys.executable, "-m", *module, *limit, "--resume", "--out", str(self.out)]
-        return self._run(command, "bench.log", seconds)
+        return self._run(command, "checks.log", seconds)
 
     def _start(
         self, command: list[str], log: str, seconds: float, **settings: str
