@@ -13,7 +13,6 @@ __global__ void ROPE_REGISTERS(V::kGeneral ? 255 : 80)
   using R = typename V::R;
   constexpr int W = V::kWidth;
   using Loaded = Vectors<typename V::T, W>;
-  wait_for_previous_kernel(w.overlap);
   const Thread<V> thread(w, BlockForEachToken{});
   const PartOf<V>& part = w.parts[thread.operand];
   const Chunk<V> first(w, part.channels, thread.chunk, true);
@@ -26,6 +25,7 @@ __global__ void ROPE_REGISTERS(V::kGeneral ? 255 : 80)
     load_held(batch.heads,
               [&](int n, int head) ROPE_INLINE_LAMBDA { from.load(head, vectors[n]); });
   };
+  wait_for_previous_kernel();
   if constexpr (!V::kGeneral) {
     load(part.in, thread, first, loaded);
     Thread<V> any_token = thread;

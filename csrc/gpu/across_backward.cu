@@ -190,7 +190,7 @@ template <class V>
 __global__ void ROPE_REGISTERS(backward_registers(Operation::kAcrossBackward, V::kGeneral))
     across_backward_kernel(const ROPE_GRID_CONSTANT WorkOf<V> work) {
   const WorkOf<V>& w = without_a_copy(work);
-  wait_for_previous_kernel(w.overlap);
+  wait_for_previous_kernel();
   AcrossBackward<V>(w).run();
 }
 

@@ -84,10 +84,10 @@ __global__ void ROPE_REGISTERS(backward_registers(Operation::kBackward, V::kGene
   using R = typename V::R;
   using Index = typename V::Index;
   constexpr int W = V::kWidth;
-  wait_for_previous_kernel(w.overlap);
   const Thread<V> first(w);
   const PartOf<V>& part = w.parts[first.operand];
   const Chunk<V> chunk(w, w.parts[0].channels, first.chunk, true);
+  wait_for_previous_kernel();
   const Pairs<R, W> weights = weights_of(w, part, chunk);
   Pairs<R, W> weight_sums = Pairs<R, W>::all(0);
 

@@ -211,7 +211,6 @@ Work<Index> describe(const Params& p, const Fusion* f, const Plan& plan) {
   work.block_chunks = plan.block_chunks;
   work.chunk_blocks = plan.chunk_blocks;
   work.tokens_first = plan.tokens_first;
-  work.overlap = plan.overlap;
   work.pairs = p.pairs;
   work.adjacent_in = p.adjacent_in;
   work.adjacent_out = p.adjacent_out;

@@ -24,7 +24,6 @@ __global__ void ROPE_REGISTERS(fused_registers<V>())
   using R = typename V::R;
   constexpr int W = V::kWidth;
   using Loaded = Vectors<typename V::T, W>;
-  wait_for_previous_kernel(w.overlap);
   const Thread<V> thread(w, MaySpread{});
   if (!thread.has_token(w)) return;
   const PartOf<V>& part = w.parts[thread.operand];
@@ -34,6 +33,7 @@ __global__ void ROPE_REGISTERS(fused_registers<V>())
   const Heads<V> in(part.in, thread, chunk.in, chunk.whole);
   const auto load = [&](int head, Loaded& x) ROPE_INLINE_LAMBDA { in.load(head, x); };
   Loaded buffers[kBuffers<V>];
+  wait_for_previous_kernel();
   start_loads(buffers, thread.heads, load);
 
   const PendingWeights<V> weights(part, chunk);

@@ -71,7 +71,7 @@ void finish_weight_grads(const Params& params, const Fusion& fusion, const Plan&
   if (width == 0) return;
   const dim3 grid(uint32_t(ceil_div(width, WeightGrads::kBlockColumns)), params.operand_count);
   const dim3 block(WeightGrads::kBlockColumns, WeightGrads::kBlockShares);
-  start(weight_grads_kernel_for(params.dtype), grid, block, &work, stream, false);
+  start(weight_grads_kernel_for(params.dtype), grid, block, &work, stream, plan.overlap);
 }
 
 void plan_and_launch(const Params& params, const Fusion* fusion, const Device& device,

@@ -186,9 +186,10 @@ ROPE_DEVICE void round_to_float8(const float (&values)[2 * N], Storage storage,
 
 // With programmatic dependent launch, a kernel may start before the one ahead of it in the stream
 // has ended. It must come here before it touches memory. It lets the next one start early too.
-ROPE_DEVICE void wait_for_previous_kernel([[maybe_unused]] bool overlap) {
+// After an ordinary launch there is nothing to wait for.
+ROPE_DEVICE void wait_for_previous_kernel() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-  if (overlap) asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

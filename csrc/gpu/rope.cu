@@ -16,7 +16,6 @@ __global__ void ROPE_REGISTERS(rope_registers<V>())
     rope_kernel(const ROPE_GRID_CONSTANT WorkOf<V> work) {
   const WorkOf<V>& w = without_a_copy(work);
   using Loaded = Vectors<typename V::T, V::kWidth>;
-  wait_for_previous_kernel(w.overlap);
   const Thread<V> thread(w);
   const Channels& channels = w.parts[0].channels;  // those of the other operands are the same
   const Chunk<V> chunk(w, channels, thread.chunk, V::kGeneral);
@@ -26,6 +25,7 @@ __global__ void ROPE_REGISTERS(rope_registers<V>())
   const Heads<V> in(part.in, thread, chunk.in, chunk.whole);
   const auto load = [&](int head, Loaded& buffer) ROPE_INLINE_LAMBDA { in.load(head, buffer); };
   Loaded buffers[2];
+  wait_for_previous_kernel();
   start_loads(buffers, thread.heads, load);
 
   PendingRotation<V, Early::kFrequencies> pending(w, thread, chunk);

@@ -12,6 +12,7 @@ __global__ void ROPE_REGISTERS(64) weight_grads_kernel(const ROPE_GRID_CONSTANT 
   const WeightGrads::Weight& weight = without_a_copy(work).weights[blockIdx.y];
   const int column = int(blockIdx.x * kColumns + threadIdx.x);
   const bool exists = column < weight.width;
+  wait_for_previous_kernel();
   R total = 0;
   if (exists) {
     const R* sums = static_cast<const R*>(weight.sums) + column;

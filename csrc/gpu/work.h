@@ -129,7 +129,7 @@ template <class Index>
 struct Work {
   // The plan. The groups of operand i + 1 start at boundaries[i].
   Index boundaries[kMaxOperands - 1], inner, outer, all_inner, all_outer;
-  int block_tokens, block_groups, overlap, pairs, batch_is_inner;
+  int block_tokens, block_groups, pairs, batch_is_inner;
   Part<Index> parts[kMaxOperands];
 
   // The angles.

@@ -114,3 +114,15 @@ def test_float8_is_converted_by_the_hardware_where_it_can_be(architecture):
         assert len(found) == (2 if kernel.name in CACHING and architecture != "sm_80" else 0), (
             kernel
         )
+
+
+@parameterized.expand([("sm_90",), ("sm_100",)])
+def test_a_kernel_waits_for_the_one_ahead_before_it_touches_memory(architecture):
+    """It may have started early. Until the wait, it must not let the next kernel start either."""
+    for kernel in machine_code.kernels(architecture):
+        before = kernel.opcodes[: kernel.opcodes.index("ACQBULK")]
+        assert not any(o.startswith(("LDG", "STG", "LD.", "ST.", "PREEXIT")) for o in before), (
+            kernel
+        )
+        # ptxas may move a load past the wait if it takes the memory to be read-only.
+        assert not any("CONSTANT" in opcode for opcode in kernel.opcodes), kernel
