@@ -41,7 +41,11 @@ __global__ void ROPE_REGISTERS(fused_registers<V>())
   const Entry slot(w.slots, thread);
   PendingRotation<V, W == 4 ? Early::kFrequencies : Early::kNone> pending(w, thread, chunk);
   const bool skipped = is_skipped(w, slot, pending.place);
-  if (skipped & (part.cached != 0)) return;
+  int passed_on_from = part.passed_on_from;
+  if (skipped) {
+    if (part.cached) return;
+    passed_on_from = 0;
+  }
   Thread<V> target = thread;
   if (part.cached) target = at_slot(w, thread, slot);
   const Heads<V> out(part.out, target, chunk.in, chunk.whole);
@@ -58,7 +62,7 @@ __global__ void ROPE_REGISTERS(fused_registers<V>())
     if (chunk.exists) out.store(head, bytes);
   };
   const bool rotates = pending.rotates(chunk), converts = part.converts();
-  if (skipped | (thread.chunk >= part.passed_on_from)) {
+  if (thread.chunk >= passed_on_from) {
     if (converts) {
       for_each_held<false>(buffers, thread.heads, [&](int head, Loaded& x) ROPE_INLINE_LAMBDA {
         Pairs<R, W> pairs = x.unpack(adjacent);
@@ -106,7 +110,11 @@ __global__ void ROPE_REGISTERS(fused_registers<V>())
         Pairs<R, W> pairs = x.unpack(adjacent);
         const R squares = sum_of_squares(pairs);
         rotation.apply(pairs, rotates);
-        scale_quickly(pairs, part.normalised ? norm_factor(squares, false) : 1, scale_at(head));
+        if (part.normalised) {
+          scale_quickly(pairs, norm_factor(squares, false), scale_at(head));
+        } else {  // position 0 leaves values as they are, and their quotients may then be ties
+          divide(pairs, scale_at(head));
+        }
         store_float8(head, pairs);
       });
 }

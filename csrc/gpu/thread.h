@@ -159,8 +159,10 @@ struct Thread {
   }
 
   ROPE_DEVICE int operand_of(const WorkOf<V>& w, int most) const {
-    const int of_three = group >= w.boundaries[1] ? 2 : group >= w.boundaries[0];
-    return of_three + (most > 3 && group >= w.boundaries[2]);
+    int found = 0;
+#pragma unroll
+    for (int i = 1; i < most; ++i) found = group >= w.boundaries[i - 1] ? i : found;
+    return found;
   }
 
   ROPE_DEVICE void take_heads(const WorkOf<V>& w, Index own_group) {

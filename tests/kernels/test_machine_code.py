@@ -17,9 +17,9 @@ BUDGETS = {
     ("rope", "channel tables"): (80, 700),
     ("rope", "computed"): (80, 1400),
     ("rope", "general"): (128, 2050),
-    ("fused", "pair tables"): (96, 2500),
-    ("fused", "channel tables"): (128, 2900),
-    ("fused", "computed"): (96, 3200),
+    ("fused", "pair tables"): (96, 2800),
+    ("fused", "channel tables"): (128, 3300),
+    ("fused", "computed"): (96, 3450),
     ("fused", "general"): (128, 3900),
     ("backward", "pair tables"): (128, 1200),
     ("backward", "channel tables"): (128, 1150),
@@ -33,9 +33,9 @@ BUDGETS = {
 }
 # sm_80 rounds to float8 in software.
 SM_80_BUDGETS = BUDGETS | {
-    ("fused", "pair tables"): (96, 4150),
-    ("fused", "channel tables"): (128, 4900),
-    ("fused", "computed"): (128, 4850),
+    ("fused", "pair tables"): (96, 4350),
+    ("fused", "channel tables"): (128, 5200),
+    ("fused", "computed"): (128, 5000),
     ("fused", "general"): (128, 4100),
 }
 CACHING = ("fused", "across")

@@ -170,6 +170,23 @@ def test_every_bfloat16_is_rounded_as_torch_does_and_saturates(storage):
             assert torch.equal(stored.view(torch.uint8)[~is_nan], wanted.view(torch.uint8)[~is_nan])
 
 
+@pytest.mark.parametrize("storage", FLOAT8, ids=str)
+def test_keys_at_position_0_are_rounded_as_torch_does(storage):
+    """The rotation leaves them as they are, and many of their quotients are then all but ties."""
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).view(32, 16, 128)
+    every, largest = every.nan_to_num(0, 0, 0), torch.finfo(storage).max
+    for scale in (0.3, 7.0):
+        arguments = step((16, 16), (128, 128), torch.bfloat16, storage, 32)
+        arguments |= dict.fromkeys("qk", every.to(support.backend.device))
+        arguments |= {"cos": None, "sin": None, "base": 1e4}
+        arguments["slots"] = torch.arange(32, device=support.backend.device)
+        arguments["positions"].zero_()
+        out = fused_rope_to_cache(**arguments, q_scale=scale, k_scale=scale)
+        wanted = (every.float() / torch.tensor([scale])).clamp(-largest, largest).to(storage)
+        for stored in (out, arguments["k_cache"].flatten(0, 1)[:32]):
+            assert torch.equal(stored.cpu().float(), wanted.float())
+
+
 @pytest.mark.parametrize("exponent", [-120, -60, 60, 120])
 def test_a_norm_with_a_huge_or_tiny_scale(exponent):
     arguments = step((2, 2), (128, 128), torch.bfloat16, FLOAT8[0])
