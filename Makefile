@@ -1,4 +1,4 @@
-# Every target but gpu-check sets up what it needs in $(VENV).
+# Every target but gpu-check and wheel sets up what it needs in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -8,7 +8,7 @@ CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu
 # Packages are installed uncompiled, which is quick only if Python may keep what it then compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-oldest sanitize bench tune lint format build compile gpu-check
+.PHONY: run test test-slow test-oldest sanitize bench tune lint format build compile gpu-check wheel
 
 run: compile  ## the self-check, with a timing
 	$(BIN)/python -m fused_rope
@@ -50,6 +50,9 @@ format: $(VENV)/.ready
 
 gpu-check:  ## offline, with the Python and torch already there
 	PYTHON=$(PYTHON) tools/gpu_check.sh $(ARGS)
+
+wheel:  ## a manylinux wheel in dist/, with tools that micromamba fetches
+	$(PYTHON) -m tools.wheel $(ARGS)
 
 build: $(VENV)/.ready compile
 
