@@ -54,6 +54,8 @@ class Constant:
         return self._tensors.setdefault(device, _on_gpus[key])
 
     def _copied(self, device: torch.device) -> Tensor:
+        if device.type == "meta":  # torch.compile cannot trace torch.tensor on this device
+            return torch.empty(len(self.values), dtype=self.dtype, device=device)
         too_wide = device.type == "mps" and self.dtype == torch.float64
         dtype = torch.float32 if too_wide else self.dtype
         return torch.tensor(self.values, dtype=dtype, device=device)

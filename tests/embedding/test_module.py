@@ -340,6 +340,18 @@ def test_it_compiles_without_a_graph_break_on_both_sides_of_the_trained_length(n
         torch.testing.assert_close(*(torch.autograd.grad(t, x, x) for t in (y, expected)))
 
 
+@parameterized.expand([(True, 1), (False, 2)])
+def test_an_eager_call_makes_it_compile_again_only_if_it_was_not_moved(moved, compilations):
+    """The meta device stands in for a GPU."""
+    torch.compiler.reset()
+    rope, graphs = make("yarn").to("meta") if moved else make("yarn"), []
+    compiled = torch.compile(rope, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    x = inputs("yarn")[0].to("meta")
+    for call in (compiled, rope, compiled, rope, compiled):
+        assert call(x).shape == x.shape
+    assert len(graphs) == compilations
+
+
 @parameterized.expand([("dynamic", False), ("dynamic", True), ("mrope", False)])
 def test_it_exports_for_any_length(name, strict):
     rope, tokens = make(name), torch.export.Dim("tokens")
