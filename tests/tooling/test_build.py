@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tools import wheel
 from tools.builder import amd, extension, nvidia, toolchain
 
 PIP = [sys.executable, "-m", "pip"]
@@ -69,8 +70,8 @@ def test_an_sdist_builds_a_wheel_with_no_network(checkout, tmp_path):
         *pip, "--no-cache-dir", sdist, cwd=tmp_path, FUSED_ROPE_BACKEND="cpu", CXXFLAGS="-O0"
     )
     assert "building the CPU kernels only" in output
-    (wheel,) = tmp_path.glob("*.whl")
-    with zipfile.ZipFile(wheel) as archive:
+    (built,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(built) as archive:
         names = archive.namelist()
         archive.extractall(tmp_path / "site")
     assert "fused_rope/py.typed" in names and all(name.startswith("fused_rope") for name in names)
@@ -160,3 +161,53 @@ def test_the_oldest_cuda_builds(checkout, tmp_path):
     output = run(*pip, checkout, cwd=tmp_path, CUDA_HOME=str(tmp_path / "cuda"), **QUICK)
     assert f"the GPU compiler is {tmp_path}/cuda/bin/nvcc" in output
     assert_passes_its_check_with_cuda_kernels(tmp_path / "site")
+
+
+BESIDE_TORCH = """
+import os, pathlib, pytest, torch
+from fused_rope import _C, fused_rope
+
+torch.set_num_threads(3)
+x = torch.ones(1, 512, 32, 128).sin()  # starts torch's threads
+threads = os.listdir("/proc/self/task")
+fused_rope(x, base=1e4)
+assert _C.threaded and os.listdir("/proc/self/task") == threads
+loaded = pathlib.Path("/proc/self/maps").read_text().splitlines()
+(openmp,) = {line.split(maxsplit=5)[5] for line in loaded if "libgomp" in line}
+assert openmp.startswith(os.path.realpath(torch.__path__[0])), openmp
+with pytest.raises(ValueError, match="cannot run"):  # thrown by the wheel's own C++ library
+    _C.select_instruction_set("none")
+"""
+
+
+@pytest.mark.slow
+def test_make_wheel_gives_one_that_needs_only_torch(checkout, tmp_path):
+    """Needs micromamba. Of the architectures it builds the oldest, which no other test does."""
+    oldest = wheel.ARCHITECTURES.split()[0]
+    make = ["make", "wheel", f"PYTHON={sys.executable}", f"ARGS=--architectures {oldest}"]
+    run(*make, cwd=checkout, CXXFLAGS="--only-for-this-machine", FUSED_ROPE_BACKEND="cpu")
+    (built,) = checkout.glob("dist/*-manylinux_2_28_x86_64.whl")
+    site = tmp_path / "site"
+    run(*PIP, "install", "--no-deps", "--no-index", "--target", site, built, cwd=tmp_path, PATH="")
+    (library,) = site.glob("**/*.so*")
+    assert "PATH)" not in run("readelf", "--dynamic", library, cwd=site)  # RPATH or RUNPATH
+    output = run(sys.executable, "-m", "fused_rope", cwd=site, PATH="")
+    assert f"GPU kernels: cuda {oldest}" in output and "matches the reference" in output
+    run(sys.executable, "-c", BESIDE_TORCH, cwd=site, PATH="")
+
+
+@pytest.mark.slow
+def test_the_release_workflow_is_valid(tmp_path):
+    """Needs micromamba."""
+    run(
+        "micromamba",
+        "create",
+        "-y",
+        "-p",
+        "./lint",
+        "-c",
+        "conda-forge",
+        "actionlint",
+        cwd=tmp_path,
+    )
+    run(tmp_path / "lint/bin/actionlint", ".github/workflows/release.yml", cwd=extension.ROOT)
