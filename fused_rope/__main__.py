@@ -82,7 +82,11 @@ def _timing(device: str, tokens: int) -> str:
 
 def _main() -> int:
     kernels = native.kernels
-    threads = f"{torch.get_num_threads()} threads" if kernels.threaded else "1 thread (no OpenMP)"
+    threads = (
+        f"{torch.get_num_threads()} threads"
+        if kernels.threaded
+        else "1 thread (torch has no OpenMP)"
+    )
     gpu = f"{kernels.gpu_platform} {kernels.gpu_architectures}" if kernels.gpu_platform else None
     print(f"fused_rope on torch {torch.__version__}")
     print(f"CPU kernels: {', '.join(kernels.instruction_sets())}; {threads}")

@@ -68,8 +68,6 @@ def _check_and_tag(prefix: Path, wheel: Path, folder: Path) -> None:
     """auditwheel fails if the wheel needs a symbol that the oldest systems do not have."""
     _run(
         *(prefix / "bin/auditwheel", "repair", "--plat", PLATFORM, "--only-plat"),
-        # torch has loaded its own by then. A second copy would start a second pool of threads.
-        *("--exclude", "libgomp.so.1"),
         *("--wheel-dir", folder, wheel),
         PATH=f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}",
     )

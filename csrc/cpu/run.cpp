@@ -52,24 +52,21 @@ std::atomic<const InstructionSet*> selected{&available.front()};
 bool forked = false;
 const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
-// libgomp is the copy that torch has already loaded, so the two share one pool of threads.
 template <class Work>
 void for_each_part(int parts, Work work) {
-  if (parts == 1 || forked) {
+  if (parts == 1 || forked || !openmp.parallel) {
     for (int part = 0; part < parts; ++part) work(part);
     return;
   }
-#pragma omp parallel for num_threads(parts) schedule(static, 1)
-  for (int part = 0; part < parts; ++part) work(part);
+  auto own_parts = [&] {
+    const int threads = openmp.thread_count();  // which may be fewer than were asked for
+    for (int part = openmp.thread_number(); part < parts; part += threads) work(part);
+  };
+  const auto call = [](void* function) { (*static_cast<decltype(own_parts)*>(function))(); };
+  openmp.parallel(call, &own_parts, parts, 0);
 }
 
 }  // namespace
-
-#ifdef _OPENMP
-const bool kThreaded = true;
-#else
-const bool kThreaded = false;
-#endif
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;

@@ -8,7 +8,15 @@
 
 namespace rope::cpu {
 
-extern const bool kThreaded;  // built with OpenMP
+// The functions of an OpenMP runtime that `#pragma omp parallel` compiles to with g++. LLVM's and
+// Intel's runtimes have them too.
+struct OpenMp {
+  void (*parallel)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+  int (*thread_number)(), (*thread_count)();
+};
+
+// The binding sets this to torch's. Without one, calls use only the calling thread.
+inline OpenMp openmp{};
 
 // Those that this processor can run, fastest first. The first is used unless another is selected.
 std::vector<std::string> instruction_sets();

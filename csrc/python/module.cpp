@@ -154,6 +154,10 @@ void tune_gpu(int group_heads, int block_threads, bool overlap) {
 
 PYBIND11_MODULE(_C, module) {
   torch.load();
+  // Linking to an OpenMP of our own could start a second pool of threads, to compete with torch's.
+  bind_as_torch_does(cpu::openmp.parallel, "GOMP_parallel");
+  bind_as_torch_does(cpu::openmp.thread_number, "omp_get_thread_num");
+  bind_as_torch_does(cpu::openmp.thread_count, "omp_get_num_threads");
   module.def("rope", or_reason(rope));
   module.def("rope_and_copy", or_reason(rope_and_copy));
   module.def("norm_rope", or_reason(norm_rope));
@@ -165,7 +169,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("select_instruction_set", cpu::select_instruction_set);
   module.attr("fields") = std::vector<std::string>{Options::kNames, Norm::kNames, Cache::kNames};
-  module.attr("threaded") = cpu::kThreaded;
+  module.attr("threaded") = cpu::openmp.parallel != nullptr;
   module.attr("gpu_platform") = py::cast(gpu::kPlatform);
   module.attr("gpu_architectures") = gpu::kArchitectures;
 }

@@ -2,6 +2,7 @@
 // the rest through Python, so one binary serves every torch release and the build needs none.
 #pragma once
 
+#include <dlfcn.h>
 #include <dlpack.h>
 #include <pybind11/pybind11.h>
 
@@ -66,6 +67,17 @@ struct Torch {
 };
 
 inline Torch torch;
+
+// Sets `function` to what torch's own code calls by that name, or to null. Like the dynamic linker,
+// it looks among the libraries that the whole process shares, and then among those that torch
+// needs.
+template <class Function>
+void bind_as_torch_does(Function*& function, const char* name) {
+  static void* const library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  void* address = dlsym(RTLD_DEFAULT, name);
+  if (!address && library) address = dlsym(library, name);
+  function = reinterpret_cast<Function*>(address);
+}
 
 // A tensor of rank 4 or less, with memory that a kernel may use.
 struct View {

@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +45,29 @@ def test_a_worker_forked_after_the_threads_have_started():
     worker.join(60)
     worker.kill()
     assert worker.exitcode == 0
+
+
+ONE_POOL = """
+import os, sys, torch
+from fused_rope import fused_rope, reference
+
+torch.set_num_threads(1)
+x = torch.randn(1, 512, 32, 128)
+wanted = reference.rope(x, base=1e4)
+torch.set_num_threads(3)
+threads = lambda: set(os.listdir("/proc/self/task"))
+before, y, after = threads(), fused_rope(x, base=1e4), threads()
+torch.testing.assert_close(y, wanted)
+assert len(after - before) == int(sys.argv[1]) - 1 and threads() == after
+"""
+
+
+@parameterized.expand([(3,), (2,)])
+def test_the_threads_that_a_call_starts_are_those_that_torch_then_uses(granted):
+    """It asks for three, and must also do all of its work if OpenMP grants fewer."""
+    command = [sys.executable, "-c", ONE_POOL, str(granted)]
+    environment = os.environ | {"OMP_THREAD_LIMIT": str(granted), "OMP_NUM_THREADS": "1"}
+    subprocess.run(command, cwd=ROOT, env=environment, check=True)
 
 
 SMALL_STACK = """

@@ -23,8 +23,9 @@ GPU_SOURCES = sorted(CSRC.glob("gpu/*.cu"))
 HOST_FLAGS = [
     *("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wno-psabi"),
     *("-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno", "-fopenmp-simd"),
-    *("-ftree-slp-vectorize", f"-I{CSRC}"),
+    *("-ftree-slp-vectorize", "-pthread", f"-I{CSRC}"),
 ]
+LINK_FLAGS = ["-shared", "-pthread", "-ldl"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 _INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
@@ -68,12 +69,9 @@ def gpu_units(gpu: toolchain.GpuCompiler) -> list[Unit]:
 def build_extension(target: Path, folder: Path, gpu: toolchain.GpuCompiler | None) -> None:
     """Builds fused_rope._C at `target`, keeping its objects in `folder`."""
     cxx = toolchain.cxx()
-    threading = ["-pthread", "-fopenmp"] if toolchain.has_openmp(cxx) else ["-pthread"]
-    if "-fopenmp" not in threading:
-        print(f"fused_rope: {cxx[-1]} has no OpenMP, so the CPU kernels will use one thread")
-    compiler = [*cxx, *HOST_FLAGS, *threading, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    compiler = [*cxx, *HOST_FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
     first = gpu_units(gpu) if gpu else [Unit(CSRC / "gpu/absent.cpp", compiler)]
-    link_flags = ["-shared", *threading, *(gpu.link_flags if gpu else [])]
+    link_flags = [*LINK_FLAGS, *(gpu.link_flags if gpu else [])]
     if sys.platform == "darwin":
         link_flags += ["-undefined", "dynamic_lookup"]
     link_flags += shlex.split(os.environ.get("LDFLAGS", ""))

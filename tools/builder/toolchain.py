@@ -35,12 +35,6 @@ def cxx() -> list[str]:
     return command
 
 
-def has_openmp(compiler: list[str]) -> bool:
-    command = [*compiler, "-fopenmp", "-x", "c++", "-", "-o", os.devnull]
-    source = "#include <omp.h>\nint main() { return omp_get_max_threads(); }"
-    return subprocess.run(command, input=source, text=True, capture_output=True).returncode == 0
-
-
 def ninja() -> str:
     if importlib.util.find_spec("ninja"):
         packaged = shutil.which("ninja", path=importlib.import_module("ninja").BIN_DIR)

@@ -46,7 +46,7 @@ def build(emulated, sanitized):
     folder = extension.ROOT / "build" / f"tests-{variant}-{sysconfig.get_config_var('SOABI')}"
     target = folder / ("emulated.so" if emulated else "cpu.so")
     strict = ["-Werror"] if os.environ.get("CI") else []  # other compilers have other warnings
-    flags = [*strict, "-pthread", "-fopenmp", *(SANITIZERS if sanitized else ["-O1"])]
+    flags = [*strict, *(SANITIZERS if sanitized else ["-O1"])]
     compiler = [*toolchain.cxx(), *extension.HOST_FLAGS, *flags]
     if emulated:
         shimmed = [*compiler, f"-I{HERE}", *extension.header_flags(), "-fno-strict-aliasing"]
@@ -61,7 +61,7 @@ def build(emulated, sanitized):
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / "lock"):
         units = [*gpu, extension.binding_unit(compiler), *cpu]
-        extension.build(target, folder, units, toolchain.cxx(), ["-shared", *flags])
+        extension.build(target, folder, units, toolchain.cxx(), [*extension.LINK_FLAGS, *flags])
     return target
 
 
