@@ -32,18 +32,10 @@ def remedy(device: torch.device, problem: str) -> str:
             conda = ["conda", "create", "-y", "-p", str(folder), "--override-channels"]
             conda += ["-c", "conda-forge", f"cuda-nvcc-impl={torch.version.cuda}"]
             setup = f"{shlex.join(conda)} && CUDA_HOME={shlex.quote(str(folder))} {setup}"
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--force-reinstall",
-        "--no-deps",
-        "--no-cache-dir",
-    ]
+    pip = f"{shlex.quote(sys.executable)} -m pip install --force-reinstall --no-deps --no-cache-dir"
     source = _source()
     where += "" if source else " this in a clone of its source"
-    return f"{where}:\n  {setup} {shlex.join([*pip, *(source or ['.'])])}"
+    return f"{where}:\n  {setup} {pip} {shlex.join(source or ['.'])}"
 
 
 def _needs_torchs_release(problem: str, cards: list[str]) -> bool:
