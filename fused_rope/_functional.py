@@ -111,7 +111,7 @@ def fused_rope(
 def rope_with_out(xs: Tensors, options: tuple[Any, ...], inplace: bool, out: object) -> Any:
     if inplace is not False:
         raise ValueError(f"out was given with inplace={inplace!r}; expected only one of them")
-    return route.rope_into(xs, options, as_outputs(out))
+    return route.rope(xs, options, False, as_outputs(out))
 
 
 def as_outputs(out: object) -> Tensors:
@@ -169,7 +169,7 @@ def fused_norm_rope(
     )  # fmt: skip
     norm = (q_weight, k_weight, True, eps, weight_offset, across_heads, None)
     if out is not None:
-        return route.norm_rope_into((q, k), norm, options, as_outputs(out))  # type: ignore[no-any-return]
+        return _norm_rope((q, k), norm, options, as_outputs(out))  # type: ignore[no-any-return]
     return _norm_rope((q, k), norm, options)  # type: ignore[no-any-return]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from ._core import Options, Tensors, checks, ops, present, reference
+from ._core import Call, Options, Tensors, checks, ops, present, reference
 
 __all__ = ["lower", "lower_for_onnx"]
 
@@ -55,9 +55,9 @@ def _replace(
                     "release, and cannot be lowered; expected the model to be exported again"
                 )
     # rope_to_cache needs no entry: it is first turned into rope_for_cache and index_put.
-    replacements: dict[ops.Operator, Callable[..., Tensors]] = {
-        ops.ROPE: rotate,
-        ops.NORM_ROPE: partial(reference.norm_rope, rope=rotate),
+    replacements: dict[ops.Operator, Callable[[Call], Tensors]] = {
+        ops.ROPE: partial(reference.run, rope=rotate),
+        ops.NORM_ROPE: partial(reference.run, rope=rotate),
         ops.ROPE_FOR_CACHE: reference.rope_for_cache,
     }
     lowered: ExportedProgram = program.run_decompositions(

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ._core import Cache, Norm, Options, Tensors, checks, defaults, present, reference, write_back
+from ._core import Cache, Call, Norm, Options, Tensors, checks, defaults, present, reference
 from ._functional import Keywords, as_outputs, fused_rope
 
 __all__ = ["norm_rope", "rope", "rope_to_cache"]
@@ -20,9 +20,7 @@ def rope(*xs: Tensor | None, out: Any = None, **keywords: Unpack[Keywords]) -> A
     tensor([[ 1.0000,  1.0000],
             [-0.3012,  1.3818]])
     """
-    options = checks.check(xs, _options(keywords, xs))
-    _check_out_and_values(xs, None, options, out)
-    ys = _into(out, reference.rope(xs, options))
+    ys = _run(Call(xs, _options(keywords, xs), out=None if out is None else as_outputs(out)))
     return ys[0] if len(ys) == 1 else ys
 
 
@@ -44,20 +42,8 @@ def norm_rope(
 ) -> Any:
     """`fused_norm_rope` on any device."""
     norm = Norm(q_weight, k_weight, True, eps, weight_offset, across_heads)  # type: ignore[arg-type]
-    norm, options = checks.check_norm((q, k), norm, _options(rope, (q, k)))
-    _check_out_and_values((q, k), norm, options, out)
-    return _into(out, reference.norm_rope((q, k), norm, options))
-
-
-def _check_out_and_values(xs: Tensors, norm: Norm | None, o: Options, out: Any) -> None:
-    if out is not None:
-        checks.check_no_derivatives_for_out(xs, norm, o, as_outputs(out))
-        checks.check_out(xs, o, as_outputs(out), norm)
-    checks.check_values(xs, o)
-
-
-def _into(out: Any, ys: Tensors) -> Tensors:
-    return ys if out is None else write_back(as_outputs(out), ys)
+    outputs = None if out is None else as_outputs(out)
+    return _run(Call((q, k), _options(rope, (q, k)), norm, out=outputs))
 
 
 def rope_to_cache(
@@ -89,11 +75,15 @@ def rope_to_cache(
         if o.positions is None and o.cu_seqlens is None:
             defaults.check_needs_no_positions(q, o.cos, o.rotary_dim, o.rotary_start)
     weights = Norm(*defaults.cache_norm(q_weight, k_weight, norm, eps, weight_offset, across_heads))
-    xs, outs = (q, k), () if out is None else (out,)
-    records = checks.check_cache(xs, weights, cache, _options(rope, (q, k, v)), outs)
-    checks.check_no_derivatives_for_cache(xs, *records, outs)
-    checks.check_destinations(xs, *records[1:])
-    return present(reference.rope_to_cache(xs, *records, outs))[0]
+    outputs = None if out is None else (out,)
+    return present(_run(Call((q, k), _options(rope, (q, k, v)), weights, cache, outputs)))[0]
+
+
+def _run(call: Call) -> Tensors:
+    checks.check_no_derivatives(call)
+    call = checks.check_call(call)
+    checks.check_values(call.xs, call.o, call.cache)
+    return reference.run(call)
 
 
 _PUBLIC_OPTIONS = tuple(Keywords.__annotations__)

@@ -30,18 +30,18 @@ def _exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def _are_plain(tensors: list[Tensor]) -> bool:
+def _have_no_subclass(tensors: list[Tensor]) -> bool:
     return all(type(x) is Tensor or type(x) is torch.nn.Parameter for x in tensors)
 
 
 def takes_write(arguments: list[Tensor]) -> bool:
     """The operators that write have no derivative, and an exported program may yet be trained."""
     needs_derivative = any(is_differentiated(x) for x in arguments)
-    return _are_plain(arguments) and not needs_derivative and not _exporting()
+    return _have_no_subclass(arguments) and not needs_derivative and not _exporting()
 
 
 def check_write(written: list[Tensor], by_operator: bool) -> None:
-    if _are_plain(written) and not _exporting():
+    if _have_no_subclass(written) and not _exporting():
         comptime(_keep_out_if_inputs_interleave)
         if not by_operator:  # whose fake kernel does this
             comptime(_refuse_overlap)

@@ -11,13 +11,15 @@ from typing import Any
 
 from torch import Tensor
 
+from .._core import kernels
 from .._core.ops import TAGS, Operator, library
-from .._core.registrations import IMPLEMENTATIONS, register
+from .._core.options import Call
+from .._core.registrations import register, run_fake
 from . import shortcut
 from .views import Place
 
 
-def call(operator: Operator, records: Sequence[Any], places: Sequence[Place | None]) -> Any:
+def write(operator: Operator, call: Call, places: Sequence[Place | None]) -> Any:
     """`places` stand for the tensors that the operator writes."""
     bases = {id(place.base): place.base for place in places if place}
     numbers: list[int] = []
@@ -29,8 +31,8 @@ def call(operator: Operator, records: Sequence[Any], places: Sequence[Place | No
             numbers.append(0)
     if len(numbers) == 2 * len(bases):
         numbers = []
-    named = operator.arguments(*records)
-    others = [named[name] for name in operator.read]
+    arguments = operator.arguments(call)
+    others = [arguments[i] for i in operator.read]
     return operator.overloads.in_bases([*bases.values()], numbers, *others)
 
 
@@ -48,16 +50,16 @@ def _views(bases: Sequence[Any], places: Sequence[int]) -> list[Tensor | None]:
 
 
 def define(operator: Operator) -> None:
-    others = [parameter for parameter in operator.parameters if "!" not in parameter]
+    others = [operator.parameters[i] for i in operator.read]
     parameters = ", ".join(["Tensor(a!)[] bases", "SymInt[] places", *others])
     name = f"{operator.name}.in_bases"
     library.define(f"{name}({parameters}) -> {operator.result}", tags=TAGS)
-    unpack = operator.unpacker((*operator.written, *operator.read))
-    writes_a_list = operator.written[0] in operator.fields
+    names = [operator.names[i] for i in (*operator.written, *operator.read)]
+    unpack, writes_a_list = operator.unpacker(names), names[0] in operator.groups
 
-    def fields(bases: Any, places: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    def records(bases: Any, places: Any, *args: Any, **kwargs: Any) -> list[Any]:
         views = _views(bases, places) if places else bases
         return unpack(views, *args, **kwargs) if writes_a_list else unpack(*views, *args, **kwargs)
 
-    shortcut.install(operator.overloads.in_bases, operator, fields)
-    register(name, *(operator.bound(function, fields) for function in IMPLEMENTATIONS[operator]))
+    shortcut.install(operator.overloads.in_bases, operator, records)
+    register(name, operator.bound(kernels.run, records), operator.bound(run_fake, records))

@@ -9,23 +9,25 @@ start of the storage, which is wrong for an input that starts anywhere else. So 
 """
 
 import warnings
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core import kernels, ops, reference
-from .._core.options import Cache, Norm, Options, Tensors, present
+from .._core import ops, reference
+from .._core.options import Call, Tensors, present
 from . import in_bases, safety, torch_private
 from .views import Place
 
 
-def _compute_and_store(xs: Tensors, norm: Norm, cache: Cache, o: Options) -> Tensors:
-    q, *rows = present(ops.ROPE_FOR_CACHE(xs, norm, cache, o))
-    reference.store(rows, cache, o, _rows_in_base)
-    return (q,)
+def _in_two_steps(call: Call) -> Tensors:
+    """A functional operator, followed by torch's own writes."""
+    if call.cache is None:
+        return reference.write_back(call.out, ops.new_results(call))
+    q, *rows = present(ops.ROPE_FOR_CACHE(call._replace(cache=call.cache.for_copy_to(call.out))))
+    reference.store(rows, call.cache, call.o, _rows_in_base)
+    return reference.write_back(call.out, (q,))
 
 
 def _rows_in_base(cache: Tensor, block: Tensor, row: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -40,27 +42,15 @@ def _rows_in_base(cache: Tensor, block: Tensor, row: Tensor) -> tuple[Tensor, li
     return place.base, list(torch.broadcast_tensors(*place.indices_in_base(indices), *indices))[:-4]
 
 
-# Each write as a functional operator, followed by one of torch's own writes.
-_IN_TWO_STEPS: dict[ops.Operator, Callable[..., Tensors]] = {
-    ops.ROPE_IN_PLACE: lambda xs, o: kernels.write_back(xs, ops.rope(xs, o)),
-    ops.ROPE_INTO: lambda xs, o, out: kernels.write_back(out, ops.rope(xs, o)),
-    ops.NORM_ROPE_INTO: lambda xs, n, o, out: kernels.write_back(out, ops.norm_rope(xs, n, o)),
-    ops.ROPE_TO_CACHE: _compute_and_store,
-    ops.ROPE_TO_CACHE_INTO: lambda xs, n, c, o, out: kernels.write_back(
-        out, _compute_and_store(xs, n, c.for_copy_to(out), o)
-    ),
-}
-
-
 def _rule(operator: ops.Operator, *args: Any, **kwargs: Any) -> Any:
-    records = operator.records(operator.unpack(*args, **kwargs))
+    call = operator.as_call(operator.unpack(*args, **kwargs))
     # In an exported program, nothing would check that the inputs have a place's strides.
-    if torch_private.in_torch_compile() and (places := safety.safe_places(operator, records)):
-        return in_bases.call(operator, records, places)
-    return operator.as_result(_IN_TWO_STEPS[operator](*records))
+    if torch_private.in_torch_compile() and (places := safety.safe_places(operator, call)):
+        return in_bases.write(operator, call, places)
+    return operator.as_result(_in_two_steps(call))
 
 
-def _without_rule(operator: ops.Operator, *records: Any) -> Tensors:
+def _without_rule(call: Call) -> Tensors:
     """The dispatcher's own functionalization comes here, as for `torch.func.functionalize`.
 
     An operator that has such a kernel is never functionalized by torch itself. So this also keeps
@@ -73,10 +63,10 @@ def _without_rule(operator: ops.Operator, *records: Any) -> Tensors:
             RuntimeWarning,
             stacklevel=2,
         )
-    return _IN_TWO_STEPS[operator](*records)
+    return _in_two_steps(call)
 
 
-for _writer in _IN_TWO_STEPS:
+for _writer in ops.WRITERS:
     in_bases.define(_writer)
     torch_private.when_functionalized(_writer.overloads.default, partial(_rule, _writer))
-    ops.library.impl(_writer.name, _writer.bound(partial(_without_rule, _writer)), "Functionalize")
+    ops.library.impl(_writer.name, _writer.bound(_without_rule), "Functionalize")

@@ -6,14 +6,13 @@ write take two steps, which is slower but right.
 
 from collections.abc import Sequence
 from operator import getitem
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from .._core.ops import Operator, flattened
-from .._core.options import present
+from .._core.options import Call, present
 from .._core.torch_private import known
 from .torch_private import functional_value, has_no_backward, traced_node
 from .views import Place
@@ -24,10 +23,10 @@ _RESHAPES = ("aten.view.default", "aten._unsafe_view.default")
 _SIZES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 
 
-def safe_places(writer: Operator, records: Sequence[Any]) -> list[Place | None] | None:
+def safe_places(writer: Operator, call: Call) -> list[Place | None] | None:
     """Where the tensors that the call writes lie, if it is safe to write to all of them."""
-    named = writer.arguments(*records)
-    written, read = flattened(named, writer.written), flattened(named, writer.read)
+    arguments = writer.arguments(call)
+    written, read = flattened(arguments, writer.written), flattened(arguments, writer.read)
     places = [None if x is None else Place.of(x) for x in written]
     safe = [place for place in places if place and _is_safe_to_write(place.base)]
     bases = [*{id(place.base): place.base for place in safe}.values()]

@@ -7,37 +7,26 @@ much as rotating one token. This only saves time: without it, every result is th
 from collections.abc import Callable
 from typing import Any
 
-from .._core import kernels, native, ops
+from .._core import kernels, ops
 from .._core.torch_private import needs_operator
 from .torch_private import try_before_dispatch
 
-# Each returns the results, or else something that is not a tuple.
-_BINDINGS: dict[ops.Operator, Callable[..., Any]] = {
-    ops.ROPE: lambda xs, o: native.kernels.rope(xs, o, None, False),
-    ops.ROPE_IN_PLACE: lambda xs, o: native.kernels.rope(xs, o, xs, False),
-    ops.ROPE_INTO: lambda xs, o, out: native.kernels.rope(xs, o, out, False),
-    ops.NORM_ROPE: lambda xs, norm, o: native.kernels.norm_rope(xs, norm, o, None, False),
-    ops.NORM_ROPE_INTO: lambda xs, norm, o, out: native.kernels.norm_rope(xs, norm, o, out, False),
-    ops.ROPE_TO_CACHE: lambda xs, n, c, o: native.kernels.rope_to_cache(xs, n, c, o, (), False),
-    ops.ROPE_TO_CACHE_INTO: lambda xs, n, c, o, out: native.kernels.rope_to_cache(
-        xs, n, c, o, out, False
-    ),
-    ops.ROPE_FOR_CACHE: kernels.try_rope_for_cache,
-}
 
-
-def install(overload: Any, operator: ops.Operator, fields: Callable[..., list[Any]]) -> None:
-    """`fields` turns the overload's arguments into plain tuples for the operator's records."""
-    binding = _BINDINGS[operator]
+def install(overload: Any, operator: ops.Operator, unpack: Callable[..., list[Any]]) -> None:
+    """`unpack` turns the overload's arguments into a Call's records, as plain tuples."""
 
     def direct(args: Any, kwargs: Any) -> Any:
         if needs_operator(or_profiling=True):
             return NotImplemented
-        ys = binding(*fields(*args, **kwargs))
+        records = unpack(*args, **kwargs)
+        if operator is ops.ROPE_FOR_CACHE:
+            ys = kernels.on_scratch_caches(kernels.try_binding, operator.as_call(records), False)
+        else:
+            ys = kernels.try_binding(records, False)
         return operator.as_result(ys) if type(ys) is tuple else NotImplemented
 
     try_before_dispatch(overload, direct)
 
 
-for _operator in _BINDINGS:
+for _operator in (ops.ROPE, ops.NORM_ROPE, ops.ROPE_FOR_CACHE, *ops.WRITERS):
     install(_operator.overloads.default, _operator, _operator.unpack)

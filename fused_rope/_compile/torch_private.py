@@ -70,7 +70,7 @@ def break_graph_if_inputs_interleave(context: Any, written: Tensor, reason: str)
         if interleaved:
             # Dynamo would go on to compile each function that the call passes through, in pieces.
             eager = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-            for entry in (route.rope, route.rope_into, route.norm_rope_into, route.rope_to_cache):
+            for entry in (route.rope, route.norm_rope, route.rope_to_cache):
                 set_code_exec_strategy(entry.__code__, eager)
             context.graph_break(reason)
 

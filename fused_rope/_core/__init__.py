@@ -4,11 +4,11 @@ The rest of the package calls `route`, which chooses between the extension and t
 """
 
 from . import registrations  # noqa: F401  (gives the operators their kernels)
-from .kernels import write_back
-from .options import Cache, Frozen, Layout, Norm, Options, Tensors, batch_and_tokens, present
+from .options import Cache, Call, Frozen, Layout, Norm, Options, Tensors, batch_and_tokens, present
+from .reference import write_back
 from .remedy import remedy
 
 __all__ = [
-    "Cache", "Frozen", "Layout", "Norm", "Options", "Tensors",
+    "Cache", "Call", "Frozen", "Layout", "Norm", "Options", "Tensors",
     "batch_and_tokens", "present", "remedy", "write_back",
 ]  # fmt: skip

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import kernels, ops, reference, torch_private
-from .options import Frozen, Norm, Options, Tensors, in_places_of, present
+from .options import Call, Frozen, Norm, Options, Tensors, in_places_of, present
 
 Rotate = Callable[[Tensors, Options], Tensors]
 
@@ -46,6 +46,12 @@ def _rotate_back(ctx: Any, rotate: Rotate, grads: Tensors, o: Options) -> Tensor
     return _rotate_present(rotate, wanted, o._replace(transpose=not o.transpose))
 
 
+def below(operator: Callable[[Call], Tensors], call: Call) -> Tensors:
+    """Calls an operator from its own Autograd kernel, without coming back to that kernel."""
+    with torch_private.below_autograd():
+        return operator(call)
+
+
 def is_differentiated(tensor: Tensor) -> bool:
     return (tensor.requires_grad and torch.is_grad_enabled()) or torch_private.has_tangent(tensor)
 
@@ -62,12 +68,11 @@ class Rope(torch.autograd.Function):
         ctx.rotate = rotate
         if learned:
             save(ctx, o, *tensors[3:])
-            with torch_private.below_autograd():
-                return ops.rope(tensors[3:], o)
-        ys: Tensors = kernels.rope(tensors, o)
+            return below(ops.new_results, Call(tensors[3:], o))
+        ys: Tensors = kernels.run(Call(tensors, o))
         save(ctx, o)
-        results = zip(present(tensors), present(ys), strict=True)
-        ctx.mark_non_differentiable(*(y for x, y in results if not x.requires_grad))
+        results = zip(ys, ctx.needs_input_grad[3:], strict=True)
+        ctx.mark_non_differentiable(*[y for y, needed in results if y is not None and not needed])
         return ys
 
     @staticmethod
@@ -103,8 +108,8 @@ class OperatorRope(torch_private.SingleLevelFunction):
     def forward(ctx: Any, o: Options, live: list[bool], modes: Any, *xs: Tensor) -> Tensors:
         ctx.save_for_forward(*save(ctx, o))
         # autograd turned both modes off, which would hide the call from the levels below.
-        with torch_private.restored_grad_modes(modes), torch_private.below_autograd():
-            ys = ops.rope(xs, o)
+        with torch_private.restored_grad_modes(modes):
+            ys = below(ops.new_results, Call(xs, o))
         ctx.mark_non_differentiable(*(y for y, on in zip(ys, live, strict=True) if not on))
         ctx.results = [
             (y.shape, y.dtype) if on else None for y, on in zip(present(ys), live, strict=True)
@@ -129,30 +134,24 @@ class OperatorRope(torch_private.SingleLevelFunction):
 class NormRope(torch.autograd.Function):
     """Saves only its inputs. `direct` says whether the binding may be called as it is.
 
-    `tensors` are q, k and their weights, and then cos, sin and inv_freq unless it is direct.
+    `tensors` repeat the call's, so that autograd sees them: q, k and their weights, and then cos,
+    sin and inv_freq unless it is direct.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, direct: bool, scalars: tuple[Any, ...], o: Options, *tensors: Any
-    ) -> Tensors:
-        xs, norm = tensors[:2], Norm._make((*tensors[2:4], *scalars))
-        if direct:
-            ys: Tensors = kernels.norm_rope(xs, norm, o)
-        else:
-            with torch_private.below_autograd():
-                ys = ops.norm_rope(xs, norm, o)
-        save(ctx, o, *tensors[:4])
-        ctx.direct, ctx.scalars = direct, scalars
+    def forward(ctx: Any, direct: bool, call: Any, *tensors: Any) -> Tensors:
+        ys = kernels.run(call) if direct else below(ops.new_results, call)
+        save(ctx, call.o, *tensors[:4])
+        ctx.direct, ctx.scalars = direct, call.norm[2:]
         live = [t is not None and t.requires_grad for t in tensors]
-        frozen = (y for i, y in enumerate(ys) if not (live[i] or live[i + 2] or any(live[4:])))
-        ctx.mark_non_differentiable(*present(tuple(frozen)))
+        dead = [y for i, y in enumerate(ys) if not (live[i] or live[i + 2] or any(live[4:]))]
+        ctx.mark_non_differentiable(*present(dead))
         return ys
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
         o, saved = load(ctx)
-        needed = ctx.needs_input_grad[3:]
+        needed = ctx.needs_input_grad[2:]
         # The kernel's first tensor must be there, so a k that is alone takes the place of q.
         order = [i for i in (0, 1) if grads[i] is not None and (needed[i] or needed[i + 2])]
         results: list[Tensor | None] = [None] * len(needed)
@@ -162,14 +161,14 @@ class NormRope(torch.autograd.Function):
             )
             norm = Norm._make((*weights, *ctx.scalars))
             frozen = Frozen(*(not needed[i + 2] for i in order))
-            found = norm_backward(given, ctx.direct)(given, xs, norm, frozen, o)
+            found = norm_backward(Call(xs, o, norm, grads=given, frozen=frozen), ctx.direct)
             for place, i in enumerate(order):
                 results[i], results[i + 2] = found[place], found[place + 2]
         if any(needed[4:]):
             norm = Norm._make((*saved[2:], *ctx.scalars))
             rotated = reference.rms_norm(saved[:2], norm, o.layout)
             results[4:] = reference.angle_gradients(grads, rotated, o, needed[4:])
-        return None, None, None, *results
+        return None, None, *results
 
 
 class NoGradient(torch.autograd.Function):
@@ -190,9 +189,10 @@ class NoGradient(torch.autograd.Function):
         return None, *(refusal.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
 
 
-def norm_backward(grads: Tensors, direct: bool) -> Callable[..., Tensors]:
+def norm_backward(call: Call, direct: bool) -> Any:
     if torch.is_grad_enabled() or torch_private.in_func_transform():
-        return reference.norm_rope_backward
-    if direct and not torch_private.needs_operator() and torch_private.are_plain(*present(grads)):
-        return kernels.profiled("norm_rope_backward", kernels.norm_rope_backward)
-    return ops.norm_rope_backward
+        return reference.run(call)  # which is differentiable in its turn
+    grads = present(call.grads or ())
+    if direct and not torch_private.needs_operator() and torch_private.are_plain(*grads):
+        return torch_private.profiled("norm_rope_backward", kernels.run)(call)
+    return ops.new_results(call)

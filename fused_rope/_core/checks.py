@@ -1,6 +1,6 @@
 """The rules for arguments, and the errors that say which one was broken.
 
-A valid eager call never comes here: the binding applies the same rules, and declines the rest.
+The binding has the same rules, so these run only if it declines a call, or cannot be tried first.
 """
 
 import math
@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import overlap, reference, torch_private
-from .options import LAYOUTS, Cache, Norm, Options, Scale, Tensors, batch_and_tokens, present
+from . import reference, torch_private
+from .options import LAYOUTS, Cache, Call, Norm, Options, Scale, Tensors, batch_and_tokens, present
+from .overlap import Footprint, same_view
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
@@ -26,8 +27,23 @@ SMALL_INTEGERS = (torch.int8, torch.uint8, torch.int16)
 
 
 @torch_private.untraced
+def check_call(call: Call) -> Call:
+    """Checks all but the values in tensors, and returns the call with numbers as Python's own."""
+    xs, o, norm, c, out, grads, frozen = call
+    o = check(xs, o, NAMES if norm is None else "qk")
+    norm = None if norm is None else _check_norm(xs, norm, o.layout)
+    if grads is not None:
+        check(grads, o, "qk")  # like xs, they may have had their storage freed
+    if norm is not None and c is not None:
+        c = _check_cache(xs, norm, c, o, out or ())
+    elif out is not None:
+        _check_out(xs, norm, o, out)
+    return Call(xs, o, norm, c, out, grads, frozen)
+
+
+@torch_private.untraced
 def check(xs: Tensors, o: Options, names: Sequence[str] = NAMES) -> Options:
-    """Checks types, shapes and devices, and returns the options with numbers as Python's own."""
+    """The part of `check_call` that is about the rotation."""
     if not isinstance(o.layout, str):
         raise TypeError(f"layout is a {type(o.layout).__name__}; expected one of {LAYOUTS}")
     check_layout(o.layout)
@@ -39,7 +55,7 @@ def check(xs: Tensors, o: Options, names: Sequence[str] = NAMES) -> Options:
         raise ValueError("deinterleave is True with interleaved=False; expected adjacent pairs")
     o = o._replace(
         base=None if o.base is None else as_number("base", o.base),
-        offset=_as_offset(o.offset, x),
+        offset=o.offset if isinstance(o.offset, Tensor) else as_integer("offset", o.offset),
         rotary_dim=None if o.rotary_dim is None else as_integer("rotary_dim", o.rotary_dim),
         rotary_start=as_integer("rotary_start", o.rotary_start),
         attention_factor=as_number("attention_factor", o.attention_factor),
@@ -146,12 +162,6 @@ def _check_head_size(name: str, x: Tensor) -> None:
         raise ValueError(f"{name} has head size {x.shape[-1]}; expected less than 2**30")
 
 
-def _as_offset(offset: object, x: Tensor) -> int | Tensor:
-    if not isinstance(offset, Tensor):
-        return as_integer("offset", offset)
-    return check_tensor("offset", offset, INDICES + SMALL_INTEGERS, x.device)
-
-
 def _check_channels(o: Options, head_dim: int) -> int:
     if not 0 <= o.rotary_start <= head_dim:
         raise ValueError(
@@ -243,6 +253,7 @@ def _check_positions(x: Tensor, o: Options, pairs: int) -> None:
         batched = [] if o.layout == "thd" else [[1, tokens], [batch, tokens]]
         check_shape("positions", o.positions, [tokens], *batched)
     if isinstance(o.offset, Tensor):
+        check_tensor("offset", o.offset, INDICES + SMALL_INTEGERS, x.device)
         check_shape("offset", o.offset, [], [sequences])
 
 
@@ -258,36 +269,14 @@ def check_writable(
 
 
 def check_apart(xs: Tensors, names: Sequence[str], read: Mapping[str, object]) -> None:
-    others = {n: overlap.Footprint.of(t) for n, t in read.items() if isinstance(t, Tensor)}
-    written: list[tuple[str, overlap.Footprint]] = []
-    for i, x in enumerate(xs):
-        if x is None:
-            continue
-        axes = zip(x.stride(), x.shape, strict=True)
-        if any(stride == 0 and size > 1 for stride, size in axes) and x.numel() > 0:
+    others = [(n, Footprint.of(t)) for n, t in read.items() if isinstance(t, Tensor)]
+    written = [(n, Footprint.of(x)) for n, x in zip(names, xs, strict=False) if x is not None]
+    for i, (name, own) in enumerate(written):
+        if problem := own.sharing(written[:i], others):
             raise ValueError(
-                f"{names[i]} is expanded, with strides {list(x.stride())}; expected each element "
-                "to have its own memory, since it is written in place"
+                f"{name} {problem}; expected each of its elements to have memory of its own, since "
+                "it is written in place"
             )
-        own = overlap.Footprint.of(x)
-        if any(own.starts_with(other) for _, other in written):
-            raise ValueError(
-                f"{names[i]} repeats an earlier tensor; expected disjoint ones, since they are "
-                "written in place"
-            )
-        for name, other in (*written, *others.items()):
-            if own.overlaps(other):
-                raise ValueError(
-                    f"{names[i]} overlaps {name}; expected it to have memory of its own, since it "
-                    "is written in place"
-                )
-        if own.overlaps_itself():
-            raise ValueError(
-                f"{names[i]} overlaps itself, with shape {list(x.shape)} and strides "
-                f"{list(x.stride())}; expected each element to have its own memory, since it is "
-                "written in place"
-            )
-        written.append((names[i], own))
 
 
 def check_autograd_allows_writing(xs: Tensors, o: Options, names: Sequence[str] = NAMES) -> None:
@@ -302,21 +291,26 @@ def check_autograd_allows_writing(xs: Tensors, o: Options, names: Sequence[str] 
             )
 
 
-@torch_private.untraced
-def check_out(xs: Tensors, o: Options, out: Tensors, norm: Norm | None = None) -> None:
-    """An output may be its own input. Otherwise the rules for writing in place apply."""
+def _check_out(xs: Tensors, norm: Norm | None, o: Options, out: Tensors) -> None:
+    """An output may be its own input, and then has its name. The rules of writing apply to all."""
     if len(out) != len(xs):
         raise ValueError(f"out has {len(out)} entries; expected {len(xs)}, one for each input")
-    read: dict[str, object] = dict(zip(Norm._fields, norm or (), strict=False))
-    for name, out_name, x, y in zip("qk" if norm else NAMES, OUT_NAMES, xs, out, strict=False):
-        if x is None:
-            if y is not None:
-                raise ValueError(f"{out_name} was given, but {name} is None; expected None")
-            continue
-        check_shape(out_name, y := check_tensor(out_name, y, (x.dtype,), x.device), x.shape)
-        if not overlap.same_view(x, y):
-            read[name] = x
-    check_writable(out, o, OUT_NAMES, read)
+    read, names = _by_name(xs, norm, None), []
+    for name, out_name, x, y in zip(list(read), OUT_NAMES, xs, out, strict=False):
+        names.append(name if y is x else out_name)
+        if x is not None:
+            check_shape(out_name, y := check_tensor(out_name, y, (x.dtype,), x.device), x.shape)
+            if same_view(x, y):
+                del read[name]
+        elif y is not None:
+            raise ValueError(f"{out_name} was given, but {name} is None; expected None")
+    check_writable(out, o, names, read)
+
+
+def _by_name(xs: Tensors, norm: Norm | None, c: Cache | None) -> dict[str, object]:
+    """A call's inputs, under the names that its errors give them."""
+    groups = ("qk" if norm else NAMES, xs), (Norm._fields, norm or ()), (Cache._fields, c or ())
+    return {name: x for names, values in groups for name, x in zip(names, values, strict=False)}
 
 
 def default_eps(q: object) -> float:
@@ -325,10 +319,7 @@ def default_eps(q: object) -> float:
     return 2.0**-52 if is_float64 else 2.0**-23
 
 
-@torch_private.untraced
-def check_norm(xs: Tensors, norm: Norm, o: Options) -> tuple[Norm, Options]:
-    o = check(xs, o, "qk")
-    q = present(xs)[0]
+def _check_norm(xs: Tensors, norm: Norm, layout: str) -> Norm:
     if norm.norm is not None:
         check_flag("norm", norm.norm)
     if norm.named is not None and sorted(norm.named) != [n for n in "kqv" if n in norm.named]:
@@ -337,14 +328,14 @@ def check_norm(xs: Tensors, norm: Norm, o: Options) -> tuple[Norm, Options]:
         )
     check_flag("across_heads", norm.across_heads)
     norm = norm._replace(
-        eps=default_eps(q) if norm.eps is None else as_number("eps", norm.eps),
+        eps=default_eps(xs[0]) if norm.eps is None else as_number("eps", norm.eps),
         weight_offset=as_number("weight_offset", norm.weight_offset),
     )
     if norm.eps < 0:
         raise ValueError(f"eps is {norm.eps}; expected 0 or more")
     for name, x, weight in zip("qk", xs, norm.weights(), strict=True):
-        _check_weight(name, x, weight, norm, o.layout)
-    return norm, o
+        _check_weight(name, x, weight, norm, layout)
+    return norm
 
 
 def _check_weight(
@@ -361,22 +352,14 @@ def _check_weight(
     if weight is not None:
         check_tensor(f"{name}_weight", weight, FLOATS, x.device)
         check_shape(f"{name}_weight", weight, [width])
-    if across_heads and width > MAX_NORM_ACROSS_HEADS:
-        raise ValueError(
-            f"{name} has {width} channels in all its heads; expected at most "
-            f"{MAX_NORM_ACROSS_HEADS} for a norm across heads"
-        )
-    if not across_heads and width > MAX_NORM_HEAD_DIM:
-        raise ValueError(
-            f"{name} has head size {width}; expected at most {MAX_NORM_HEAD_DIM} for a fused norm"
-        )
+    limit = MAX_NORM_ACROSS_HEADS if across_heads else MAX_NORM_HEAD_DIM
+    if width > limit:
+        size = f"{width} channels in all its heads" if across_heads else f"head size {width}"
+        kind = "a norm across heads" if across_heads else "a fused norm"
+        raise ValueError(f"{name} has {size}; expected at most {limit} for {kind}")
 
 
-@torch_private.untraced
-def check_cache(
-    xs: Tensors, norm: Norm, c: Cache, o: Options, out: Tensors
-) -> tuple[Norm, Cache, Options]:
-    norm, o = check_norm(xs, norm, o)
+def _check_cache(xs: Tensors, norm: Norm, c: Cache, o: Options, out: Tensors) -> Cache:
     q, heads = present(xs)[0], o.layout.index("h")
     k = check_tensor("k", xs[1], (q.dtype,), q.device)
     batch, tokens = batch_and_tokens(q, o.layout)
@@ -399,16 +382,12 @@ def check_cache(
         k_scale=_as_scale("k", c.k_scale, k, heads, c.k_cache.dtype),
         v_scale=_as_scale("v", c.v_scale, c.v, heads, c.v_cache.dtype),
     )
-    read: dict[str, object] = {"q": q, "k": k, "q_weight": norm.q_weight, "k_weight": norm.k_weight}
-    read |= {n: t for n, t in zip(Cache._fields, c, strict=True) if not n.endswith("_cache")}
-    if dtype == q.dtype and any(_is_view_of_all(y, q) for y in present(out)):
+    read = _by_name(xs, norm, c)
+    del read["k_cache"], read["v_cache"]
+    if any(same_view(q, y) for y in present(out)):
         del read["q"]
     check_writable((c.k_cache, c.v_cache, *out), o, ("k_cache", "v_cache", "out"), read)
-    return norm, c, o
-
-
-def _is_view_of_all(y: Tensor, q: Tensor) -> bool:
-    return torch_private.known(y.shape[-1] == q.shape[-1]) and overlap.same_view(q, y)
+    return c
 
 
 def _without_v(c: Cache, norm: Norm, k: Tensor, heads: int) -> Cache:
@@ -477,38 +456,29 @@ def _as_scale(of: str, scale: Scale, x: Tensor, heads: int, dtype: torch.dtype) 
     return scale
 
 
-def _check_no_derivatives(what: str, arguments: Mapping[str, object]) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Tensor):
-            continue
-        if value.requires_grad and torch.is_grad_enabled():
+def check_no_derivatives(call: Call) -> None:
+    """The cache step has none, and nor has any call with `out`."""
+    xs, o, norm, c, out, *_ = call
+    if c is None and out is None:
+        return
+    what = "a call with out=" if c is None else "fused_rope_to_cache"
+    outputs = dict(zip(OUT_NAMES if c is None else ["out"], out or (), strict=False))
+    for name, value in {**_by_name(xs, norm, c), **o.tensors(), **outputs}.items():
+        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 f"{name} requires grad, but {what} has no gradients; expected torch.no_grad() or "
                 "torch.inference_mode()"
             )
-        if torch_private.has_tangent(value):
+        if isinstance(value, Tensor) and torch_private.has_tangent(value):
             raise RuntimeError(
                 f"{name} has a tangent, but {what} has no derivatives; expected it outside "
                 "forward-mode AD"
             )
 
 
-def check_no_derivatives_for_cache(
-    xs: Tensors, norm: Norm, c: Cache, o: Options, out: Tensors = ()
-) -> None:
-    names = ("q", "k", *Norm._fields, *Cache._fields, *Options._fields, "out")
-    arguments = dict(zip(names, (*xs, *norm, *c, *o, *out), strict=False))
-    _check_no_derivatives("fused_rope_to_cache", arguments)
-
-
-def check_no_derivatives_for_out(xs: Tensors, norm: Norm | None, o: Options, out: Tensors) -> None:
-    names = ("qk" if norm else NAMES, Norm._fields, Options._fields, OUT_NAMES)
-    for group, values in zip(names, (xs, norm or (), o, out), strict=True):
-        _check_no_derivatives("a call with out=", dict(zip(group, values, strict=False)))
-
-
-def check_values(xs: Tensors, o: Options, slots: Tensor | None = None) -> None:
-    """Raises for bad boundaries and positions, where the host can tell without waiting."""
+def check_values(xs: Tensors, o: Options, c: Cache | None = None) -> None:
+    """Raises for bad boundaries, slots and positions, where the host can tell without waiting."""
+    xs, slots = (xs, None) if c is None else (c.inputs(xs), c.slots)
     indices = [t for t in (o.positions, o.offset, o.cu_seqlens, slots) if isinstance(t, Tensor)]
     if not all(torch_private.can_read(t) for t in indices) or reference.are_empty(xs):
         return
@@ -519,6 +489,15 @@ def check_values(xs: Tensors, o: Options, slots: Tensor | None = None) -> None:
             f"cu_seqlens is {o.cu_seqlens}; expected it to start at 0, never decrease, and end at "
             f"or before the {tokens} tokens"
         )
+    skipped = None
+    if c is not None:
+        skipped, (blocks, block_size) = reference.unstored_tokens(c, o)[0], c.k_cache.shape[:2]
+        used = c.slots.reshape(skipped.shape)[~skipped].long()
+        if beyond := used[used >= blocks * block_size][:1].tolist():
+            raise IndexError(
+                f"slots holds {beyond[0]}; expected less than {blocks * block_size}, for {blocks} "
+                f"blocks of {block_size}"
+            )
     if o.cos is None or o.cos.dim() != 2:
         return
     rows = o.cos.shape[0]
@@ -527,12 +506,9 @@ def check_values(xs: Tensors, o: Options, slots: Tensor | None = None) -> None:
         return
     if indices:
         positions, padding = reference.token_positions(x, o)
-        outside = (
-            ~reference.in_table(positions, o)
-            if padding is None
-            else ~reference.in_table(positions, o) & ~padding
-        )
-        outside = outside if slots is None else outside & (slots >= 0)
+        outside = ~reference.in_table(positions, o)
+        for exempt in present((padding, skipped)):
+            outside = outside & ~exempt
         wrong = positions.expand_as(outside)[outside][:1].tolist()
     else:
         ends = (o.offset, o.offset + tokens - 1) if isinstance(o.offset, int) else ()
@@ -541,18 +517,4 @@ def check_values(xs: Tensors, o: Options, slots: Tensor | None = None) -> None:
         raise IndexError(
             f"positions and offset give position {wrong[0]}; expected 0 to "
             f"{rows - 1}, since cos and sin have {rows} rows"
-        )
-
-
-def check_destinations(xs: Tensors, c: Cache, o: Options) -> None:
-    """Raises for a bad slot or position, where the host can tell without waiting."""
-    if not torch_private.can_read(c.slots) or reference.are_empty(c.inputs(xs)):
-        return
-    check_values(c.inputs(xs), o, c.slots)
-    invalid = reference.unstored_tokens(c, o)[1]
-    if invalid.any():
-        blocks, block_size = c.k_cache.shape[:2]
-        raise IndexError(
-            f"slots holds {int(c.slots.reshape(invalid.shape)[invalid][0])}; expected less than "
-            f"{blocks * block_size}, for {blocks} blocks of {block_size}"
         )

@@ -10,9 +10,9 @@ from . import checks, reference
 from .options import Norm, Options, Tensors, batch_and_tokens, in_places_of, present
 
 
-def any_distributed(*values: object) -> bool:
+def any_distributed(*tensors: Tensor) -> bool:
     # Importing DTensor is slow, and some builds of torch cannot.
-    return any(hasattr(value, "device_mesh") for value in values if isinstance(value, Tensor))
+    return any(hasattr(tensor, "device_mesh") for tensor in tensors)
 
 
 def on_shards(

@@ -1,4 +1,4 @@
-"""Declares the operators, and converts between their arguments and a call's records.
+"""Declares the operators, and converts between their arguments and a Call.
 
 They are for whatever records or transforms operators. registrations.py says what each one does.
 """
@@ -12,59 +12,61 @@ import torch
 from torch import Tensor
 
 from . import handover, options
-from .options import Cache, Frozen, Norm, Options, Tensors, in_places_of, present
+from .options import UNIONS, Cache, Call, Frozen, Norm, Options, Tensors, in_places_of, present
 
 library = torch.library.Library("fused_rope", "DEF")
 TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 
 
 class Operator:
-    """One whose arguments are the fields of some records, which are matched to them by name.
+    """One whose arguments are the fields of a Call's records, which are matched to them by name.
 
-    Each of `kinds` describes a record. It is a NamedTuple, or the names of the tensors in a plain
-    tuple, or the name of the one argument that takes a plain tuple's tensors as a list.
+    `kinds` describe the records that it has. A kind is a NamedTuple, or the names of the tensors in
+    a plain tuple, or the name of the one argument that takes a plain tuple's tensors as a list.
+    Every operator has Options, and its `xs` are q and k unless it says otherwise.
     """
 
-    def __init__(self, name: str, inputs: str, result: str, *kinds: Any) -> None:
-        self.name, self.result, self.kinds = name, result, kinds
-        self.fields = tuple(getattr(kind, "_fields", kind) for kind in kinds)
-        known = {f for group in self.fields for f in ([group] if isinstance(group, str) else group)}
-        self._unions = [(f, *pair) for f, pair in options.UNIONS.items() if f in known]
-        known |= {number for _, number, _ in self._unions}
-        added = [p for p in options.ADDED_PARAMETERS if _name(p) in known]
+    def __init__(self, name: str, inputs: str, result: str, **kinds: Any) -> None:
+        self.name, self.result = name, result
+        self._kinds = [*map({"xs": ("q", "k"), "o": Options, **kinds}.get, Call._fields)]
+        self.groups: list[Any] = [getattr(kind, "_fields", kind) for kind in self._kinds]
+        fields = [f for g in self.groups if g for f in ([g] if isinstance(g, str) else g)]
+        unions = [field for field in fields if field in UNIONS]
+        # `arguments` collects values in this order, and then picks the schema's out of them.
+        at = {name: i for i, name in enumerate(fields + [p for f in unions for p in UNIONS[f]])}
+        added = [p for p in options.ADDED_PARAMETERS if _name(p) in at]
         self.parameters = [*f"{inputs}, {options.PARAMETERS}".split(", "), *added]
         self.names = tuple(map(_name, self.parameters))
-        self.written = tuple(_name(p) for p in self.parameters if "!" in p)
-        self.read = tuple(name for name in self.names if name not in self.written)
+        self.written = tuple(i for i, p in enumerate(self.parameters) if "!" in p)
+        self.read = tuple(i for i, p in enumerate(self.parameters) if "!" not in p)
         self._defaults = {_name(p): ast.literal_eval(p.partition("=")[2]) for p in added}
+        self._unions = [(fields.index(f), self._defaults.get(UNIONS[f][0], 0)) for f in unions]
+        self._order = [at[name] for name in self.names]
         self.unpack = self.unpacker(self.names)
         library.define(f"{name}({', '.join(self.parameters)}) -> {result}", tags=TAGS)
         self.overloads = getattr(getattr(torch.ops, library.ns), name)
 
-    def __call__(self, *records: Sequence[Any]) -> Tensors:
-        named = self.arguments(*records)
+    def __call__(self, call: Call) -> Tensors:
+        arguments = self.arguments(call)
         if self.written:
-            handover.announce_write(present(flattened(named, self.written)), by_operator=True)
-        result = self.overloads.default(*[named[name] for name in self.names])
+            handover.announce_write(present(flattened(arguments, self.written)), by_operator=True)
+        result = self.overloads.default(*arguments)
         return (result,) if self.result == "Tensor" else tuple(result or ())
 
-    def arguments(self, *records: Sequence[Any]) -> dict[str, Any]:
-        named: dict[str, Any] = {}
-        for fields, record in zip(self.fields, records, strict=True):
-            if isinstance(fields, str):
-                fields, record = (fields,), (present(record),)
-            for field, value in zip(fields, record, strict=True):
-                named[field] = value
-        for field, number, tensor in self._unions:
-            value, neutral = named[field], self._defaults.get(number, 0)
-            is_number = not (value is None or isinstance(value, Tensor))
-            named[number], named[tensor] = (value, None) if is_number else (neutral, value)
-        return named
+    def arguments(self, call: Sequence[Any]) -> list[Any]:
+        values: list[Any] = []
+        for group, record in zip(self.groups, call, strict=True):
+            if group is not None:
+                values += [present(record)] if isinstance(group, str) else [*record]
+        for i, neutral in self._unions:
+            is_number = not (values[i] is None or isinstance(values[i], Tensor))
+            values += [values[i], None] if is_number else [neutral, values[i]]
+        return [values[i] for i in self._order]
 
     def unpacker(self, names: Sequence[str]) -> Callable[..., list[Any]]:
-        """A quick function from arguments in this order to a plain tuple for each record."""
+        """A quick function from arguments in this order to a Call's records, as plain tuples."""
         at, defaults = {n: i for i, n in enumerate(names)}, [*map(self._defaults.get, names)]
-        unions = [[at[name] for name in union] for union in self._unions]
+        unions = [[at[name] for name in (f, *UNIONS[f])] for f in UNIONS if f in at]
 
         def getter(group: Any) -> Callable[[list[Any]], Any]:
             if isinstance(group, str):
@@ -72,7 +74,7 @@ class Operator:
             first = at[group[0]]  # for one index, itemgetter gives no tuple
             return itemgetter(*map(at.get, group) if len(group) > 1 else [slice(first, first + 1)])
 
-        getters = [*map(getter, self.fields)]
+        getters = [group and getter(group) for group in self.groups]
 
         def unpack(*args: Any, **kwargs: Any) -> list[Any]:
             values = [*args, *defaults[len(args) :]]
@@ -80,31 +82,32 @@ class Operator:
                 values[at[name]] = kwargs[name]
             for field, number, tensor in unions:
                 values[field] = values[number if values[tensor] is None else tensor]
-            return [tuple(get(values)) for get in getters]
+            return [get and tuple(get(values)) for get in getters]
 
         return unpack
 
-    def records(self, fields: list[Any]) -> list[Any]:
-        return [getattr(k, "_make", tuple)(f) for k, f in zip(self.kinds, fields, strict=True)]
+    def as_call(self, records: list[Any]) -> Call:
+        pairs = zip(self._kinds, records, strict=True)
+        return Call(*[tuple.__new__(k, r) if isinstance(k, type) else r for k, r in pairs])
 
     def as_result(self, ys: Tensors) -> Any:
         if self.result == "Tensor[]":
             return present(ys)
         return ys[0] if self.result == "Tensor" else None
 
-    def bound(self, function: Callable[..., Tensors], unpack: Any = None) -> Callable[..., Any]:
-        """From a function of the records to one of the arguments, with a result as declared."""
+    def bound(self, function: Callable[[Call], Tensors], unpack: Any = None) -> Callable[..., Any]:
+        """From a function of a Call to one of the arguments, with a result as declared."""
         unpack = unpack or self.unpack
-        return lambda *a, **k: self.as_result(function(*self.records(unpack(*a, **k))))
+        return lambda *a, **k: self.as_result(function(self.as_call(unpack(*a, **k))))
 
 
 def _name(parameter: str) -> str:
     return parameter.partition("=")[0].split()[1]
 
 
-def flattened(arguments: dict[str, Any], names: Iterable[str]) -> list[Any]:
-    """The arguments of these names, with a list's items in the place of the list."""
-    values = [arguments[name] for name in names]
+def flattened(arguments: list[Any], indices: Iterable[int]) -> list[Any]:
+    """The arguments at these indices, with a list's items in the place of the list."""
+    values = [arguments[i] for i in indices]
     return [x for value in values for x in (value if isinstance(value, list) else [value])]
 
 
@@ -112,49 +115,47 @@ _NORM = (
     "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, bool? norm, float eps, "
     "float weight_offset"
 )
-_CACHE = (
+_STEP = (
     "Tensor v, Tensor{} k_cache, Tensor{} v_cache, Tensor slots, Tensor? k_scale, Tensor? v_scale, "
+    + _NORM
 )
-_QK, _GRADS = ("q", "k"), ("q_grad", "k_grad")
+_WRITING_STEP, _READING_STEP = _STEP.format("(a!)", "(b!)"), _STEP.format("", "")
 
 # A list of results leaves out those for whichever of k and the weights are None or frozen.
-ROPE = Operator("rope", "Tensor[] xs", "Tensor[]", "xs", Options)
-ROPE_IN_PLACE = Operator("rope_", "Tensor(a!)[] xs", "()", "xs", Options)
-ROPE_INTO = Operator("rope_into", "Tensor(a!)[] out, Tensor[] xs", "()", "xs", Options, "out")
+ROPE = Operator("rope", "Tensor[] xs", "Tensor[]", xs="xs")
+ROPE_IN_PLACE = Operator("rope_", "Tensor(a!)[] xs", "()", xs="xs", out="xs")
+ROPE_INTO = Operator("rope_into", "Tensor(a!)[] out, Tensor[] xs", "()", xs="xs", out="out")
+NORM_ROPE = Operator("norm_rope", _NORM, "Tensor[]", norm=Norm)
 NORM_ROPE_INTO = Operator(
     "norm_rope_into", f"Tensor(a!) q_out, Tensor(b!)? k_out, {_NORM}", "()",
-    _QK, Norm, Options, ("q_out", "k_out"),
+    norm=Norm, out=("q_out", "k_out"),
 )  # fmt: skip
-NORM_ROPE = Operator("norm_rope", _NORM, "Tensor[]", _QK, Norm, Options)
 NORM_ROPE_BACKWARD = Operator(
     "norm_rope_backward", f"Tensor q_grad, Tensor? k_grad, {_NORM}", "Tensor[]",
-    _GRADS, _QK, Norm, Frozen, Options,
+    norm=Norm, grads=("q_grad", "k_grad"), frozen=Frozen,
 )  # fmt: skip
-ROPE_TO_CACHE = Operator(
-    "rope_to_cache", _CACHE.format("(a!)", "(b!)") + _NORM, "Tensor", _QK, Norm, Cache, Options
-)
+ROPE_TO_CACHE = Operator("rope_to_cache", _WRITING_STEP, "Tensor", norm=Norm, cache=Cache)
 ROPE_TO_CACHE_INTO = Operator(
-    "rope_to_cache_into", "Tensor(c!) out, " + _CACHE.format("(a!)", "(b!)") + _NORM, "()",
-    _QK, Norm, Cache, Options, ("out",),
+    "rope_to_cache_into", f"Tensor(c!) out, {_WRITING_STEP}", "()",
+    norm=Norm, cache=Cache, out=("out",),
 )  # fmt: skip
 # The same step with no write. It returns q and the rows to store, and reads no cache.
-ROPE_FOR_CACHE = Operator(
-    "rope_for_cache", _CACHE.format("", "") + _NORM, "Tensor[]", _QK, Norm, Cache, Options
-)
+ROPE_FOR_CACHE = Operator("rope_for_cache", _READING_STEP, "Tensor[]", norm=Norm, cache=Cache)
+WRITERS = (ROPE_IN_PLACE, ROPE_INTO, NORM_ROPE_INTO, ROPE_TO_CACHE, ROPE_TO_CACHE_INTO)
 # The cache step's backward pass, which only raises. See autograd.NoGradient.
 library.define("refuse_gradient(Tensor[] grads) -> Tensor")
 
 
-# As in kernels.py, these have None for the result of a tensor that is None.
+def new_results(call: Call) -> Tensors:
+    """By the operator that does not write to `out`. A tensor that is None has None for a result."""
+    if call.norm is None:
+        return in_places_of(call.xs, ROPE(call))
+    if call.grads is not None:
+        return in_places_of((*call.xs, *call.trained_weights()), NORM_ROPE_BACKWARD(call))
+    if call.cache is None:
+        return in_places_of(call.xs, NORM_ROPE(call))
+    return ROPE_TO_CACHE(call._replace(cache=call.cache.for_copy_to(call.out)))
+
+
 def rope(xs: Tensors, o: Options) -> Tensors:
-    return in_places_of(xs, ROPE(xs, o))
-
-
-def norm_rope(xs: Tensors, norm: Norm, o: Options) -> Tensors:
-    return in_places_of(xs, NORM_ROPE(xs, norm, o))
-
-
-def norm_rope_backward(
-    grads: Tensors, xs: Tensors, norm: Norm, frozen: Frozen, o: Options
-) -> Tensors:
-    return in_places_of((*xs, *frozen.others(norm)), NORM_ROPE_BACKWARD(grads, xs, norm, frozen, o))
+    return new_results(Call(xs, o))

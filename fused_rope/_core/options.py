@@ -1,6 +1,7 @@
 """The records in which a call's arguments travel from the public functions to the kernels.
 
-The extension reads their fields by position. native.py checks that it expects the same ones.
+The extension reads the fields of Options, Norm and Cache by position. native.py checks that it
+expects the same ones.
 """
 
 from collections.abc import Sequence
@@ -107,9 +108,6 @@ class Frozen(NamedTuple):
     q_frozen: bool = False
     k_frozen: bool = False
 
-    def others(self, norm: Norm) -> Tensors:
-        return tuple(None if frozen else w for w, frozen in zip(norm.weights(), self, strict=True))
-
 
 Scale = Tensor | float | None
 
@@ -134,8 +132,8 @@ class Cache(NamedTuple):
     def inputs(self, xs: Tensors) -> Tensors:
         return *xs, self.v, self.q_nope
 
-    def for_copy_to(self, out: Tensors) -> "Cache":
-        return self._replace(out_dtype=present(out)[0].dtype) if out else self
+    def for_copy_to(self, out: Tensors | None) -> "Cache":
+        return self if out is None else self._replace(out_dtype=present(out)[0].dtype)
 
     def result_shape(self, q: Tensor) -> list[int]:
         return [*q.shape[:-1], q.shape[-1] + (0 if self.q_nope is None else self.q_nope.shape[-1])]
@@ -144,6 +142,28 @@ class Cache(NamedTuple):
         if self.q_nope is None and self.out_dtype is None:
             return torch.empty_like(q)
         return q.new_empty(self.result_shape(q), dtype=self.out_dtype)
+
+
+class Call(NamedTuple):
+    """A whole call. The records that it has say which operation it is."""
+
+    xs: Tensors
+    o: Options
+    norm: Norm | None = None
+    cache: Cache | None = None  # only with a norm, though that may apply to no tensor
+    out: Tensors | None = None  # None asks for new results. In place, it is `xs`
+    grads: Tensors | None = None  # those of the norm's results, which ask for its backward pass
+    frozen: Frozen | None = None  # only with `grads`
+
+    def tensors(self) -> list[Tensor]:
+        return [x for record in self if record is not None for x in record if isinstance(x, Tensor)]
+
+    def trained_weights(self) -> Tensors:
+        """For a backward pass: the norm's weights, with None for one that is frozen."""
+        assert self.norm is not None and self.frozen is not None
+        return tuple(
+            None if f else w for w, f in zip(self.norm.weights(), self.frozen, strict=True)
+        )
 
 
 def batch_and_tokens(x: Tensor, layout: str) -> tuple[int, int]:

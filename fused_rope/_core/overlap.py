@@ -8,9 +8,7 @@ Symbolic sizes are taken as they are in the call being traced, and get no guard.
 csrc/python/overlap.h is the same in C++.
 """
 
-import itertools
 import math
-import operator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -19,6 +17,7 @@ from .torch_private import address, example_sizes, known
 
 # The distances that an axis can add to an address are step * 0, and so on up to step * last.
 Axis = tuple[int, int]  # step and last
+Others = list[tuple[str, "Footprint"]]  # a call's other tensors, with their names
 
 # Only strides with no common pattern need a longer search. They count as an overlap.
 MOST_STEPS = 1 << 20
@@ -43,20 +42,29 @@ class Footprint(NamedTuple):
         axes = [(stride * element, size - 1) for size, stride in pairs if stride and size > 1]
         return Footprint(x, memory, numbers[0], axes)
 
-    def starts_with(self, other: "Footprint") -> bool:
-        if self.memory is None or other.memory is None:
-            return start_together(self.tensor, other.tensor)
-        return self.memory == other.memory and self.start == other.start
+    def sharing(self, written: Others, read: Others) -> str | None:
+        """In words, how this tensor shares memory with itself or with one of the others."""
+        x = self.tensor
+        axes = zip(x.stride(), x.shape, strict=True)
+        if any(stride == 0 and size > 1 for stride, size in axes) and x.numel() > 0:
+            return f"is expanded, with strides {list(x.stride())}"
+        for i, (name, other) in enumerate((*written, *read)):
+            if self._overlaps(other):
+                repeats = i < len(written) and _start_together(x, other.tensor)
+                return "repeats an earlier tensor" if repeats else f"overlaps {name}"
+        if self._overlaps_itself():
+            return f"overlaps itself, with shape {list(x.shape)} and strides {list(x.stride())}"
+        return None
 
-    def overlaps(self, other: "Footprint") -> bool:
+    def _overlaps(self, other: "Footprint") -> bool:
         if self.memory is None or self.memory != other.memory:
-            return self.starts_with(other)
+            return _start_together(self.tensor, other.tensor)
         # The other's indices are counted down from its last byte, so that every term is positive.
         spare = self.tensor.element_size() - 1, other.tensor.element_size() - 1
         high = other.start + _extent(other.axes) + spare[1] - self.start
         return _can_reach(self.axes + other.axes, high - sum(spare), high)
 
-    def overlaps_itself(self) -> bool:
+    def _overlaps_itself(self) -> bool:
         """As the windows from `unfold` can. An expanded axis is not counted."""
         inner: list[Axis] = []  # each index of these may go up or down
         extent = 0
@@ -70,7 +78,7 @@ class Footprint(NamedTuple):
         return False
 
 
-def start_together(a: Tensor, b: Tensor) -> bool:
+def _start_together(a: Tensor, b: Tensor) -> bool:
     """Whatever their symbolic sizes are."""
     if a is b:
         return a.numel() > 0
@@ -81,13 +89,14 @@ def start_together(a: Tensor, b: Tensor) -> bool:
 
 
 def same_view(a: Tensor, b: Tensor) -> bool:
-    """For tensors of one shape."""
+    """For tensors of one shape but for the head size."""
     axes = zip(a.shape, a.stride(), b.stride(), strict=True)
-    return a is b or (start_together(a, b) and all(known((n == 1) | (s == t)) for n, s, t in axes))
+    alike = a.dtype == b.dtype and known(a.shape[-1] == b.shape[-1]) and _start_together(a, b)
+    return a is b or (alike and all(known((n == 1) | (s == t)) for n, s, t in axes))
 
 
 def _extent(axes: list[Axis]) -> int:
-    return sum(itertools.starmap(operator.mul, axes))
+    return sum(step * last for step, last in axes)
 
 
 def _can_reach(axes: list[Axis], low: int, high: int) -> bool:
@@ -99,10 +108,8 @@ def _can_reach(axes: list[Axis], low: int, high: int) -> bool:
         if step <= high - low + 1:  # too small to step over the range, so it only widens it
             low -= step * last
         elif kept and step <= kept[-1][0] * (kept[-1][1] + 1) and step % kept[-1][0] == 0:
-            kept[-1] = (
-                kept[-1][0],
-                kept[-1][1] + step // kept[-1][0] * last,
-            )  # it continues that one
+            inner_step, inner_last = kept.pop()  # this axis only makes that one longer
+            kept.append((inner_step, inner_last + step // inner_step * last))
         else:
             kept.append((step, last))
     extents = [_extent(kept[:count]) for count in range(len(kept) + 1)]

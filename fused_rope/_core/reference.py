@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .options import Cache, Frozen, Norm, Options, Scale, Tensors, batch_and_tokens, present
+from .handover import announce_write
+from .options import Cache, Call, Norm, Options, Scale, Tensors, batch_and_tokens, present
 from .torch_private import known
 
 
@@ -16,6 +17,35 @@ def rope(xs: Tensors, o: Options, skipped: Tensor | None = None) -> Tensors:
         return tuple(None if x is None else laid_out_like(x, x + zero) for x in xs)
     cos, sin, padding = coefficients(present(xs)[0], o, skipped)
     return tuple(None if x is None else finish(rotate(x, cos, sin, o), x, padding, o) for x in xs)
+
+
+def run(call: Call, rope: Callable[[Tensors, Options], Tensors] = rope) -> Tensors:
+    """Any of the operations. Export gives its own `rope`, for all but the cache step."""
+    xs, o, norm, c, out, grads, _ = call
+    if norm is None:
+        return write_back(out, rope(xs, o))
+    if grads is not None:
+        return norm_rope_backward(grads, xs, norm, call.trained_weights(), o)
+    if c is None:
+        ys = rope(rms_norm(xs, norm, o.layout), o)
+        return write_back(out, tuple(_rounded(y, x) for x, y in zip(xs, ys, strict=True)))
+    if are_empty(c.inputs(xs)):
+        return out or (c.new_result(present(xs)[0]),)
+    q, *rows = rope_for_cache(call._replace(cache=c.for_copy_to(out)))
+    store(rows, c, o)
+    return write_back(out, (q,))
+
+
+def write_back(out: Tensors | None, ys: Tensors) -> Tensors:
+    """A call's results: `ys` themselves, or their copies in `out` if it has one."""
+    if out is None:
+        return ys
+    announce_write(present(out), by_operator=False)
+    had_grad = [x.requires_grad for x in present(out)]
+    for x, y, had in zip(present(out), present(ys), had_grad, strict=True):
+        # If an earlier write has just given its base a gradient, torch takes x for a leaf.
+        (x[...] if x.requires_grad and not had else x).copy_(y)
+    return out
 
 
 def are_empty(xs: Tensors) -> bool:
@@ -246,18 +276,8 @@ def _look_up(table: Tensor, rows: Tensor) -> Tensor:
     return table[rows]
 
 
-def norm_rope(
-    xs: Tensors,
-    norm: Norm,
-    o: Options,
-    rope: Callable[[Tensors, Options], Tensors] = rope,
-) -> Tensors:
-    ys = rope(rms_norm(xs, norm, o.layout), o)
-    return tuple(_rounded(y, x) for x, y in zip(xs, ys, strict=True))
-
-
 def norm_rope_backward(
-    grads: Tensors, xs: Tensors, norm: Norm, frozen: Frozen, o: Options
+    grads: Tensors, xs: Tensors, norm: Norm, trained: Tensors, o: Options
 ) -> Tensors:
     """The gradients of q and k, then of their weights. It is differentiable in its turn."""
     wide = tuple(None if grad is None else _widened(grad) for grad in grads)
@@ -271,7 +291,7 @@ def norm_rope_backward(
         unit = _widened(x) * scale
         if weight is not None:
             factors = _factors(weight, g, norm, o.layout)
-            if not frozen[i]:
+            if trained[i] is not None:
                 dweight = (g * unit).sum_to_size(factors.shape)
                 dweights[i] = dweight.reshape(weight.shape).to(weight.dtype)
             g = g * factors
@@ -279,16 +299,10 @@ def norm_rope_backward(
     return *dxs, *dweights
 
 
-def rope_to_cache(xs: Tensors, norm: Norm, c: Cache, o: Options, out: Tensors = ()) -> Tensors:
-    if are_empty(c.inputs(xs)):
-        return out or (c.new_result(present(xs)[0]),)
-    q, *rows = rope_for_cache(xs, norm, c.for_copy_to(out), o)
-    store(rows, c, o)
-    return (present(out)[0].copy_(q) if out else q,)
-
-
-def rope_for_cache(xs: Tensors, norm: Norm, c: Cache, o: Options) -> tuple[Tensor, ...]:
+def rope_for_cache(call: Call) -> tuple[Tensor, ...]:
     """The new q, and what each token would store in each cache, as [B * S, H, D]."""
+    xs, o, norm, c, *_ = call
+    assert norm is not None and c is not None
     q = present(xs)[0]
     skipped, invalid = unstored_tokens(c, o)
     new_q, k = present(rope(rms_norm(xs, norm, o.layout), o, skipped))

@@ -1,9 +1,10 @@
 """What each operator does: on real tensors, on fake ones, under autograd and under vmap.
 
-The functions here take a call's records. `Operator.bound` turns an operator's arguments into those.
+The functions here take a Call. `Operator.bound` turns an operator's arguments into one.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,121 +13,72 @@ from torch import Tensor
 from . import autograd, checks, kernels, ops, reference, torch_private
 from .autograd import is_differentiated
 from .ops import Operator, library
-from .options import Cache, Frozen, Norm, Options, Tensors, present
-
-_Function = Callable[..., Any]
-
-# Two functions for each operator: the real one, and one that checks and shapes fake tensors.
-IMPLEMENTATIONS: dict[Operator, tuple[_Function, _Function]] = {}
+from .options import Call, Tensors, present
 
 
-def register(name: str, run: _Function, fake: _Function) -> None:
-    library.impl(name, run, "CompositeExplicitAutograd")
+def register(name: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fused_rope::{name}", fake, lib=library)
 
 
-def _implement(operator: Operator, run: _Function, fake: _Function) -> None:
-    IMPLEMENTATIONS[operator] = run, fake
-    register(operator.name, operator.bound(run), operator.bound(fake))
+def run_fake(call: Call) -> Tensors:
+    """As `kernels.run`, for tensors with no values: it only checks them and shapes the results."""
+    checks.check_call(call)
+    xs = present(call.xs)
+    if call.out is not None:
+        return call.out
+    if call.cache is not None:
+        return (call.cache.new_result(xs[0]),)
+    weights = [] if call.grads is None else present(call.trained_weights())
+    return *map(torch.empty_like, xs), *(w.new_empty(w.shape) for w in weights)
 
 
-def _like(xs: Tensors) -> Tensors:
-    return tuple(map(torch.empty_like, present(xs)))
-
-
-def _fake_rope(xs: Tensors, o: Options) -> Tensors:
-    checks.check(xs, o)
-    return _like(xs)
-
-
-def _fake_rope_in_place(xs: Tensors, o: Options) -> Tensors:
-    checks.check_writable(xs, checks.check(xs, o))
-    return ()
-
-
-def _fake_rope_into(xs: Tensors, o: Options, out: Tensors) -> Tensors:
-    checks.check_out(xs, checks.check(xs, o), out)
-    return ()
-
-
-def _fake_norm_rope_into(xs: Tensors, norm: Norm, o: Options, out: Tensors) -> Tensors:
-    norm, o = checks.check_norm(xs, norm, o)
-    checks.check_out(xs, o, out, norm)
-    return ()
-
-
-def _fake_norm_rope(xs: Tensors, norm: Norm, o: Options) -> Tensors:
-    checks.check_norm(xs, norm, o)
-    return _like(xs)
-
-
-def _fake_backward(grads: Tensors, xs: Tensors, norm: Norm, frozen: Frozen, o: Options) -> Tensors:
-    return *_like(xs), *(w.new_empty(w.shape) for w in present(frozen.others(norm)))
-
-
-def _fake_rope_to_cache(
-    xs: Tensors, norm: Norm, c: Cache, o: Options, out: Tensors = ()
-) -> Tensors:
-    checks.check_cache(xs, norm, c, o, out)
-    return out or (c.new_result(present(xs)[0]),)
-
-
-def _fake_rope_for_cache(xs: Tensors, norm: Norm, c: Cache, o: Options) -> Tensors:
+def _fake_for_cache(call: Call) -> Tensors:
+    c: Any = call.cache
     rows = (cache.new_empty(c.slots.numel(), *cache.shape[2:]) for cache in (c.k_cache, c.v_cache))
-    return c.new_result(present(xs)[0]), *rows
+    return c.new_result(call.xs[0]), *rows
 
 
-def _plain_rope(xs: Tensors, o: Options) -> Tensors:
-    checks.check_values(xs, o)
-    return reference.rope(xs, o)
+def _by_reference(call: Call) -> Tensors:
+    checks.check_values(call.xs, call.o)
+    return reference.run(call)
 
 
-def _plain_norm_rope(xs: Tensors, norm: Norm, o: Options) -> Tensors:
-    return reference.norm_rope(xs, norm, o, _plain_rope)
-
-
-def _differentiate_rope(xs: Tensors, o: Options) -> Tensors:
+def _differentiate_rope(call: Call) -> Tensors:
     """Written by hand because, with register_autograd, torch.func.jvp silently gives zero."""
+    xs, o = call.xs, call.o
     if any(map(is_differentiated, o.angles())):
         if torch_private.in_func_transform():
-            return _plain_rope(xs, o)
+            return _by_reference(call)
         return tuple(autograd.Rope.apply(ops.rope, o, True, o.cos, o.sin, o.inv_freq, *xs))
     live = [is_differentiated(x) for x in present(xs)]
     if not any(live):
-        with torch_private.below_autograd():
-            return ops.rope(xs, o)
+        return autograd.below(ops.ROPE, call)
     with torch_private.enable_single_level_autograd_function():
         return tuple(autograd.OperatorRope.apply(o, live, torch_private.grad_modes(), *xs))  # type: ignore[attr-defined]
 
 
-def _differentiate_norm_rope(xs: Tensors, norm: Norm, o: Options) -> Tensors:
+def _differentiate_norm_rope(call: Call) -> Tensors:
     if torch_private.in_func_transform():
-        return _plain_norm_rope(xs, norm, o)
-    tensors = (*xs, *norm.weights(), o.cos, o.sin, o.inv_freq)
+        return _by_reference(call)
+    assert call.norm is not None
+    tensors = (*call.xs, *call.norm.weights(), call.o.cos, call.o.sin, call.o.inv_freq)
     if any(map(is_differentiated, present(tensors))):
-        return tuple(autograd.NormRope.apply(False, norm[2:], o, *tensors))
-    with torch_private.below_autograd():
-        return ops.norm_rope(xs, norm, o)
+        return tuple(autograd.NormRope.apply(False, call, *tensors))
+    return autograd.below(ops.NORM_ROPE, call)
 
 
-def _refuse_derivatives(operator: Operator) -> None:
+def _refuse_derivatives(operator: Operator, call: Call) -> Tensors:
     """torch's default Autograd kernel would drop them.
 
     An exported step may be run with gradients enabled, so an input that requires grad is an error
     only once a backward pass reaches the step.
     """
-
-    def kernel(*records: Any) -> Tensors:
-        def step() -> Tensors:
-            with torch_private.below_autograd():
-                return operator(*records)
-
-        if torch_private.in_func_transform():
-            checks.check_no_derivatives_for_cache(*records)
-        live = [x for r in records for x in r if isinstance(x, Tensor) and is_differentiated(x)]
-        return autograd.NoGradient.apply(step, *live) if live else step()  # type: ignore[no-any-return]
-
-    library.impl(operator.name, operator.bound(kernel), "Autograd")
+    if torch_private.in_func_transform():
+        checks.check_no_derivatives(call)
+    step = partial(autograd.below, operator, call)
+    live = [x for x in call.tensors() if is_differentiated(x)]
+    return autograd.NoGradient.apply(step, *live) if live else step()  # type: ignore[no-any-return]
 
 
 def _refuse_gradient(grads: list[Tensor]) -> Tensor:
@@ -137,7 +89,7 @@ def _refuse_gradient(grads: list[Tensor]) -> Tensor:
 
 
 def _vmap_rope(info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
-    (xs, o), x_dims = ops.ROPE.records(ops.ROPE.unpack(*arguments)), dims[0]
+    xs, x_dims, o = arguments[0], dims[0], ops.ROPE.as_call(ops.ROPE.unpack(*arguments)).o
     heads = o.layout.index("h")
     per_head = o.cos is not None and o.cos.dim() == len(o.layout) and o.cos.shape[heads] != 1
     if per_head or any(dim is not None for dim in dims[1:]):
@@ -158,27 +110,20 @@ def _vmap_rope(info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
     return ys, [None if dim is None else heads for dim in x_dims]
 
 
-_implement(ops.ROPE, kernels.rope, _fake_rope)
-_implement(ops.ROPE_IN_PLACE, lambda xs, o: kernels.rope_into(xs, o, xs), _fake_rope_in_place)
-_implement(ops.ROPE_INTO, kernels.rope_into, _fake_rope_into)
-_implement(ops.NORM_ROPE, kernels.norm_rope, _fake_norm_rope)
-_implement(ops.NORM_ROPE_INTO, kernels.norm_rope_into, _fake_norm_rope_into)
-_implement(ops.NORM_ROPE_BACKWARD, kernels.norm_rope_backward, _fake_backward)
-_implement(ops.ROPE_TO_CACHE, kernels.rope_to_cache, _fake_rope_to_cache)
-_implement(ops.ROPE_TO_CACHE_INTO, kernels.rope_to_cache, _fake_rope_to_cache)
-_implement(ops.ROPE_FOR_CACHE, kernels.rope_for_cache, _fake_rope_for_cache)
+for _op in (ops.ROPE, ops.NORM_ROPE, ops.NORM_ROPE_BACKWARD, *ops.WRITERS):
+    register(_op.name, _op.bound(kernels.run), _op.bound(run_fake))
+_op = ops.ROPE_FOR_CACHE
+register(_op.name, _op.bound(kernels.rope_for_cache), _op.bound(_fake_for_cache))
+register("refuse_gradient", _refuse_gradient, lambda grads: grads[0].new_empty(()))
 
 library.impl("rope", ops.ROPE.bound(_differentiate_rope), "Autograd")
 library.impl("norm_rope", ops.NORM_ROPE.bound(_differentiate_norm_rope), "Autograd")
-_refuse_derivatives(ops.ROPE_TO_CACHE)
-_refuse_derivatives(ops.ROPE_FOR_CACHE)
-register("refuse_gradient", _refuse_gradient, lambda grads: grads[0].new_empty(()))
+for _op in (ops.ROPE_TO_CACHE, ops.ROPE_FOR_CACHE):
+    library.impl(_op.name, _op.bound(partial(_refuse_derivatives, _op)), "Autograd")
 
 # "Batched" is the older vmap, behind is_grads_batched and vectorised Jacobians.
 torch.library.register_vmap("fused_rope::rope", _vmap_rope, lib=library)
-library.impl("rope", ops.ROPE.bound(_plain_rope), "Batched")
-for _key in ("Batched", "FuncTorchBatchedDecomposition"):
-    library.impl("norm_rope", ops.NORM_ROPE.bound(_plain_norm_rope), _key)
-    library.impl(
-        "norm_rope_backward", ops.NORM_ROPE_BACKWARD.bound(reference.norm_rope_backward), _key
-    )
+library.impl("rope", ops.ROPE.bound(_by_reference), "Batched")
+for _op in (ops.NORM_ROPE, ops.NORM_ROPE_BACKWARD):
+    for _key in ("Batched", "FuncTorchBatchedDecomposition"):
+        library.impl(_op.name, _op.bound(_by_reference), _key)

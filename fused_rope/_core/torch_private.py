@@ -36,8 +36,11 @@ _R = TypeVar("_R")
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
-def profiling() -> bool:
-    return profiler._is_profiler_enabled
+def profiled(name: str, function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`function`, with the row in torch.profiler that the operator of this name would have."""
+    if not profiler._is_profiler_enabled:
+        return function
+    return profiler.record_function(f"fused_rope::{name}")(function)
 
 
 def needs_operator(or_profiling: bool = False) -> bool:

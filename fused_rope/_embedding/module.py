@@ -181,7 +181,7 @@ class RotaryEmbedding(torch.nn.Module):
         options = self._plan.options_for((q, k), positions, offset, cu_seqlens, seq_len, "qk")
         norm = (q_weight, k_weight, True, eps, weight_offset, across_heads, None)
         if out is not None:
-            return route.norm_rope_into((q, k), norm, options, as_outputs(out))  # type: ignore[no-any-return]
+            return route.norm_rope((q, k), norm, options, as_outputs(out))  # type: ignore[no-any-return]
         return route.norm_rope((q, k), norm, options)  # type: ignore[no-any-return]
 
     def rope_to_cache(

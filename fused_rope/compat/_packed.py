@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import Options, Tensors, autograd, checks, kernels, native, route
-from .._core.torch_private import are_plain, inplace_obstacle, needs_operator
+from .._core import Options, Tensors, autograd, checks, native, route
+from .._core.torch_private import are_plain, inplace_obstacle, needs_operator, profiled
 
 # From the tensor to views that cover it: first those to rotate, and last v.
 Split = Callable[[Tensor], tuple[Tensor, ...]]
@@ -48,7 +48,7 @@ def _in_place(xs: Tensors, options: Sequence[Options]) -> None:
 def _rotated_copy(whole: Tensor, split: Split, o: Options) -> Tensor:
     if not (torch.is_grad_enabled() or needs_operator()):
         copy = torch.empty_like(whole)
-        rope_and_copy = kernels.profiled("rope_into", native.kernels.rope_and_copy)
+        rope_and_copy = profiled("rope_into", native.kernels.rope_and_copy)
         if type(rope_and_copy(split(whole), o, split(copy))) is tuple:
             return copy
     copy = whole.clone()

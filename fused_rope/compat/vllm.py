@@ -83,7 +83,7 @@ def fused_qk_norm_rope(
         # The norm's backward pass reads its inputs, which are about to be overwritten.
         write_back(xs, route.norm_rope(tuple(part.clone() for part in xs), norm, options))
     else:
-        route.norm_rope_into(xs, norm, options, xs)
+        route.norm_rope(xs, norm, options, xs)
 
 
 def _at_least(least: int, name: str, value: int) -> int:

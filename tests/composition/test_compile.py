@@ -13,9 +13,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.testing import assert_close
 
 from fused_rope import RotaryEmbedding, fused_rope, fused_rotary_position_embedding, reference
-from fused_rope._core import Options
-from fused_rope._core import kernels as core_kernels
-from fused_rope._core.ops import ROPE
+from fused_rope._core import Call, Options
+from fused_rope._core.ops import ROPE, Operator
 from tests.support import writes
 from tests.support.layers import FUSED, each_device, gradients, stacks
 
@@ -205,7 +204,7 @@ def test_compiled_code_does_not_pay_for_the_dispatcher_but_is_seen_by_the_profil
     caches = [torch.zeros(4, 6, 3, 8) for _ in range(2)]
     arguments = torch.randn(2, 5, 3, 8), *caches, torch.arange(10).view(2, 5)
     wanted = step(*arguments)
-    with mock.patch.object(core_kernels, "_run", side_effect=AssertionError):
+    with mock.patch.object(Operator, "as_call", side_effect=AssertionError):
         assert_close(step(*arguments), wanted)
     with torch.autograd.profiler.profile() as profile:
         assert_close(step(*arguments), wanted)
@@ -228,8 +227,7 @@ def test_opcheck(device):
             cos=random(9, 8), sin=random(9, 8), positions=positions, offset=positions[:, 0] // 2
         ),
     ):
-        named = ROPE.arguments((), options._replace(layout="bhsd"))
-        rest = [named[name] for name in ROPE.names[1:]]
+        rest = ROPE.arguments(Call((), options._replace(layout="bhsd")))[1:]
         torch.library.opcheck(ops.rope.default, (qk(True), *rest))
         torch.library.opcheck(ops.rope_.default, (qk(False), *rest))
         norm = (None, True, 1e-6, 0.0)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fused_rope
-from fused_rope._core import Norm, Options, native, ops, options
+from fused_rope._core import Call, Norm, Options, native, ops, options
 from fused_rope._functional import Keywords
 
 
@@ -40,15 +40,18 @@ def test_an_operator_can_gain_options(monkeypatch):
     monkeypatch.setattr(ops, "library", torch.library.Library("grown", "DEF"))
     inputs = "Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, bool? norm, float eps, "
     inputs += "float weight_offset"
-    grown = ops.Operator("grown", inputs, "Tensor[]", ("q", "k"), wider_norm, wider)
+    grown = ops.Operator("grown", inputs, "Tensor[]", norm=wider_norm, o=wider)
     seen = []
-    ops.library.impl("grown", grown.bound(lambda *r: seen.append(r) or ()), "CPU")
+    ops.library.impl("grown", grown.bound(lambda call: seen.append(call) or ()), "CPU")
 
     xs, offset = (torch.ones(1), None), torch.tensor(3)
     norm, o = Norm(None, None, True, 0.1, 0.0), Options(base=2.0, offset=offset)
-    torch.ops.grown.grown(**ops.NORM_ROPE.arguments(xs, norm, o))
-    changed = [(1.0, False), (2.0, False), (1.0, True)]
-    for scale, across in changed:
-        grown(xs, (*norm, across), (scale, *o))
-    wanted = [(xs, (*norm, across), (scale, *o)) for scale, across in (changed[0], *changed)]
-    assert seen == wanted
+    old = zip(ops.NORM_ROPE.names, ops.NORM_ROPE.arguments(Call(xs, o, norm)), strict=True)
+    torch.ops.grown.grown(**dict(old))
+    wanted = [
+        Call(xs, wider(scale, *o), wider_norm(*norm, across))
+        for scale, across in [(1.0, False), (2.0, False), (1.0, True)]
+    ]
+    for call in wanted:
+        grown(call)
+    assert seen == [wanted[0], *wanted]

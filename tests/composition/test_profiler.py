@@ -13,9 +13,9 @@ ANGLES = {"base": 100.0, "offset": 1}
 TABLE = torch.linspace(-1, 1, 20).view(5, 4)
 
 
-def store(x):
+def store(x, **keywords):
     caches, slots = torch.zeros(2, 1, 10, 3, 8), torch.arange(10).view(2, 5)
-    return fused_rope_to_cache(x, x, x, *caches, slots, **ANGLES)
+    return fused_rope_to_cache(x, x, x, *caches, slots, **ANGLES, **keywords)
 
 
 def gradient(function):
@@ -41,6 +41,7 @@ CALLS = [
         {"norm_rope_into": 1},
     ),
     (store, {"rope_to_cache": 1}),
+    (lambda x: store(x, out=x * 0), {"rope_to_cache_into": 1}),
     (gradient(lambda x: fused_rope(x, **ANGLES)), {"rope": 2}),
     (gradient(lambda x: fused_rope(x, inplace=True, **ANGLES)), {"rope_": 1, "rope": 1}),
     (gradient(packed), {"rope_": 1, "rope_into": 1}),

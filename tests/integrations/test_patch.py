@@ -258,9 +258,9 @@ def test_sin_then_cos_after_a_prefix_with_a_flag_that_is_known_only_at_run_time(
     for half in (False, True):
         for m in (plain, module):
             vars(m).update(prefix=prefix, half=half)
-        with mock.patch.object(route, "rope_into", wraps=route.rope_into) as into_the_cat:
+        with mock.patch.object(route, "rope", wraps=route.rope) as launch:
             actual, expected = module(x, table), plain(x, table)
-        assert into_the_cat.called
+        assert launch.call_args.args[3][0]._base is not None  # its `out` is a part of the cat
         torch.testing.assert_close(actual, expected)
         gradients = [torch.autograd.grad(y, x, x.detach()) for y in (actual, expected)]
         torch.testing.assert_close(*gradients)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from parameterized import parameterized
 
 from fused_rope import fused_rope_to_cache, reference
-from fused_rope._core import Cache, Norm, Options
+from fused_rope._core import Cache, Call, Norm, Options
 from fused_rope._core import kernels as core_kernels
 from fused_rope._core import reference as plain
 from tests import support
@@ -165,7 +165,7 @@ def in_two_steps(q, k, v, k_cache, v_cache, slots, **keywords):
     """As a functional graph does it: the kernel makes the rows, and torch stores them."""
     norm, o = Norm(None, None, None, 1e-6, 0.0), Options(**keywords)
     cache = Cache(v, k_cache, v_cache, slots, None, None)
-    new_q, *rows = core_kernels.rope_for_cache((q, k), norm, cache, o)
+    new_q, *rows = core_kernels.rope_for_cache(Call((q, k), o, norm, cache))
     plain.store(rows, cache, o)
     return new_q
 

@@ -114,6 +114,15 @@ def test_a_mistake_is_named_before_anything_is_written(kind, make, error, messag
         assert torch.equal(out[0], before)
 
 
+def test_an_output_that_is_its_own_input_is_called_by_that_name():
+    (q, k), _ = qk(heads=(3, 3))
+    k = k[:1].expand_as(k)
+    with pytest.raises(ValueError, match=r"^xs\[1\] is expanded"):
+        fused_rope(q, k, base=1e4, out=(like(q), k))
+    with pytest.raises(ValueError, match=r"^k is expanded"):
+        fused_norm_rope(q, k, None, None, base=1e4, out=(q, k))
+
+
 def test_out_excludes_inplace_and_the_other_arguments_memory():
     (q, k), _ = qk(heads=(1, 1), batch=1, tokens=1)
     with pytest.raises(ValueError, match="only one of them"):

@@ -115,12 +115,9 @@ def observed(modules: list[nn.Module], reverse: bool = False) -> Iterator[Seen]:
         for module in modules:
             stack.enter_context(module.register_forward_pre_hook(lambda m, _: running.append(m)))
         stack.enter_context(mock.patch.object(Adapter, "run", spy))
-        norms = [
-            stack.enter_context(mock.patch.object(route, name, wraps=getattr(route, name)))
-            for name in ("norm_rope", "norm_rope_into")
-        ]
+        norm = stack.enter_context(mock.patch.object(route, "norm_rope", wraps=route.norm_rope))
         yield seen
-        seen.norms = sum(norm.call_count for norm in norms)
+        seen.norms = norm.call_count
 
 
 def describe(error: Exception) -> str:

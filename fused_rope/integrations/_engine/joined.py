@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core import Frozen, Norm, Options, autograd, route
+from ..._core import Call, Frozen, Norm, Options, autograd, route
 from ..._core.torch_private import are_plain, in_func_transform, making_graph
 
 
@@ -55,9 +55,9 @@ class _Write(torch.autograd.Function):
         if o is None:
             out.copy_(x)
         elif ctx.scalars is None:
-            route.rope_into((x,), o, (out,))
+            route.rope((x,), o, False, (out,))
         else:
-            route.norm_rope_into((x, None), (weight, None, *ctx.scalars), o, (out, None))
+            route.norm_rope((x, None), (weight, None, *ctx.scalars), o, (out, None))
         if o is not None:
             autograd.save(ctx, o, *((x, weight) if ctx.scalars else ()))
         ctx.copied = o is None
@@ -77,6 +77,6 @@ class _Write(torch.autograd.Function):
             else:
                 norm = Norm._make((saved[1], None, *ctx.scalars))
                 frozen = Frozen(not ctx.needs_input_grad[2])
-                backward = autograd.norm_backward((grad,), direct=False)
-                grad, _, weight_grad, _ = backward((grad, None), (saved[0], None), norm, frozen, o)  # type: ignore[assignment]
+                call = Call((saved[0], None), o, norm, grads=(grad, None), frozen=frozen)
+                grad, _, weight_grad, _ = autograd.norm_backward(call, direct=False)
         return whole, grad, weight_grad, None, None, None
