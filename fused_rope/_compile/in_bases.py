@@ -57,9 +57,9 @@ def define(operator: Operator) -> None:
     names = [operator.names[i] for i in (*operator.written, *operator.read)]
     unpack, writes_a_list = operator.unpacker(names), names[0] in operator.groups
 
-    def records(bases: Any, places: Any, *args: Any, **kwargs: Any) -> list[Any]:
-        views = _views(bases, places) if places else bases
-        return unpack(views, *args, **kwargs) if writes_a_list else unpack(*views, *args, **kwargs)
+    def records(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        views = _views(*args[:2]) if args[1] else args[0]
+        return unpack(((views,) if writes_a_list else tuple(views)) + args[2:], kwargs)
 
     shortcut.install(operator.overloads.in_bases, operator, records)
     register(name, operator.bound(kernels.run, records), operator.bound(run_fake, records))

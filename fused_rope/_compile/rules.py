@@ -43,7 +43,7 @@ def _rows_in_base(cache: Tensor, block: Tensor, row: Tensor) -> tuple[Tensor, li
 
 
 def _rule(operator: ops.Operator, *args: Any, **kwargs: Any) -> Any:
-    call = operator.as_call(operator.unpack(*args, **kwargs))
+    call = operator.as_call(operator.unpack(args, kwargs))
     # In an exported program, nothing would check that the inputs have a place's strides.
     if torch_private.in_torch_compile() and (places := safety.safe_places(operator, call)):
         return in_bases.write(operator, call, places)

@@ -18,7 +18,7 @@ def install(overload: Any, operator: ops.Operator, unpack: Callable[..., list[An
     def direct(args: Any, kwargs: Any) -> Any:
         if needs_operator(or_profiling=True):
             return NotImplemented
-        records = unpack(*args, **kwargs)
+        records = unpack(args, kwargs)
         if operator is ops.ROPE_FOR_CACHE:
             ys = kernels.on_scratch_caches(kernels.try_binding, operator.as_call(records), False)
         else:

@@ -12,7 +12,7 @@ from .options import Norm, Options, Tensors, batch_and_tokens, in_places_of, pre
 
 def any_distributed(*tensors: Tensor) -> bool:
     # Importing DTensor is slow, and some builds of torch cannot.
-    return any(hasattr(tensor, "device_mesh") for tensor in tensors)
+    return any(hasattr(type(tensor), "device_mesh") for tensor in tensors)
 
 
 def on_shards(

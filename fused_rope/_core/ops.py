@@ -64,25 +64,28 @@ class Operator:
         return [values[i] for i in self._order]
 
     def unpacker(self, names: Sequence[str]) -> Callable[..., list[Any]]:
-        """A quick function from arguments in this order to a Call's records, as plain tuples."""
-        at, defaults = {n: i for i, n in enumerate(names)}, [*map(self._defaults.get, names)]
+        """A quick function from `args` in this order, and `kwargs`, to a Call's plain tuples."""
+        at = {name: i for i, name in enumerate(names)}
+        # For each number of positional arguments, the defaults of the others.
+        rest = [{n: self._defaults.get(n) for n in names[i:]} for i in range(len(names) + 1)]
         unions = [[at[name] for name in (f, *UNIONS[f])] for f in UNIONS if f in at]
 
         def getter(group: Any) -> Callable[[list[Any]], Any]:
             if isinstance(group, str):
-                return itemgetter(at[group])
-            first = at[group[0]]  # for one index, itemgetter gives no tuple
-            return itemgetter(*map(at.get, group) if len(group) > 1 else [slice(first, first + 1)])
+                return lambda values: tuple(values[at[group]])
+            get = itemgetter(*map(at.get, group))  # for one index, it gives no tuple
+            return get if len(group) > 1 else lambda values: (get(values),)
 
-        getters = [group and getter(group) for group in self.groups]
+        getters = [(i, getter(group)) for i, group in enumerate(self.groups) if group]
 
-        def unpack(*args: Any, **kwargs: Any) -> list[Any]:
-            values = [*args, *defaults[len(args) :]]
-            for name in kwargs:
-                values[at[name]] = kwargs[name]
+        def unpack(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+            values = [*args, *(rest[len(args)] | kwargs).values()]
             for field, number, tensor in unions:
                 values[field] = values[number if values[tensor] is None else tensor]
-            return [get and tuple(get(values)) for get in getters]
+            records = [None] * len(Call._fields)
+            for i, get in getters:
+                records[i] = get(values)
+            return records
 
         return unpack
 
@@ -98,7 +101,7 @@ class Operator:
     def bound(self, function: Callable[[Call], Tensors], unpack: Any = None) -> Callable[..., Any]:
         """From a function of a Call to one of the arguments, with a result as declared."""
         unpack = unpack or self.unpack
-        return lambda *a, **k: self.as_result(function(self.as_call(unpack(*a, **k))))
+        return lambda *a, **k: self.as_result(function(self.as_call(unpack(a, k))))
 
 
 def _name(parameter: str) -> str:

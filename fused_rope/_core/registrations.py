@@ -89,7 +89,7 @@ def _refuse_gradient(grads: list[Tensor]) -> Tensor:
 
 
 def _vmap_rope(info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
-    xs, x_dims, o = arguments[0], dims[0], ops.ROPE.as_call(ops.ROPE.unpack(*arguments)).o
+    xs, x_dims, o = arguments[0], dims[0], ops.ROPE.as_call(ops.ROPE.unpack(arguments, {})).o
     heads = o.layout.index("h")
     per_head = o.cos is not None and o.cos.dim() == len(o.layout) and o.cos.shape[heads] != 1
     if per_head or any(dim is not None for dim in dims[1:]):
