@@ -1,3 +1,6 @@
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
 
 fields: list[str]  # the names in Options, Norm and Cache, in the order that it reads them
@@ -31,6 +34,11 @@ def rope_to_cache(
     /,
 ) -> _Outcome: ...
 def device_problem(tensor: Tensor, /) -> str | None: ...
+
+# Makes the function from an operator's `args` and `kwargs` to the records. See unpack.h.
+def unpacker(
+    names: tuple[str, ...], defaults: tuple[Any, ...], records: list[Any]
+) -> Callable[[tuple[Any, ...], dict[str, Any]], list[Any]]: ...
 
 # Overrides the launch planning for the whole process. A 0 leaves that choice to the plan.
 def tune_gpu(group_heads: int = 0, block_threads: int = 0, overlap: bool = False) -> None: ...

@@ -6,6 +6,7 @@
 
 #include "python/cache_arguments.h"
 #include "python/devices.h"
+#include "python/unpack.h"
 
 namespace rope::python {
 namespace {
@@ -15,13 +16,6 @@ bool needs_autograd(const Options& o, std::initializer_list<py::handle> inputs) 
   if (!is_true(torch.is_grad_enabled)) return false;
   require(!any_requires_grad({o.cos, o.sin, o.inv_freq}), "the angles need a gradient");
   return any_requires_grad(inputs);
-}
-
-template <class Make>
-py::tuple tuple_of(int count, Make make) {
-  py::tuple items(count);
-  for (int i = 0; i < count; ++i) PyTuple_SET_ITEM(items.ptr(), i, make(i).release().ptr());
-  return items;
 }
 
 py::object rope(py::handle xs, py::handle options, py::handle out, bool below_autograd) {
@@ -164,6 +158,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("norm_rope_backward", or_reason(norm_rope_backward));
   module.def("rope_to_cache", or_reason(rope_to_cache));
   module.def("device_problem", or_reason(device_problem));
+  module.def("unpacker", unpacker);
   module.def("tune_gpu", tune_gpu, py::arg("group_heads") = 0, py::arg("block_threads") = 0,
              py::arg("overlap") = false);
   module.def("instruction_sets", cpu::instruction_sets);

@@ -31,6 +31,13 @@ inline py::object call(py::handle function, py::handle argument) {
   return checked(PyObject_CallOneArg(function.ptr(), argument.ptr()));
 }
 
+template <class Make>
+py::tuple tuple_of(int count, Make make) {
+  py::tuple items(count);
+  for (int i = 0; i < count; ++i) PyTuple_SET_ITEM(items.ptr(), i, make(i).release().ptr());
+  return items;
+}
+
 inline bool is_true(py::handle function) {
   return checked(PyObject_CallNoArgs(function.ptr())).ptr() == Py_True;
 }

@@ -54,7 +54,7 @@ def define(operator: Operator) -> None:
     parameters = ", ".join(["Tensor(a!)[] bases", "SymInt[] places", *others])
     name = f"{operator.name}.in_bases"
     library.define(f"{name}({parameters}) -> {operator.result}", tags=TAGS)
-    names = [operator.names[i] for i in (*operator.written, *operator.read)]
+    names = tuple(operator.names[i] for i in (*operator.written, *operator.read))
     unpack, writes_a_list = operator.unpacker(names), names[0] in operator.groups
 
     def records(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

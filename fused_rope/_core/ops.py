@@ -5,13 +5,12 @@ They are for whatever records or transforms operators. registrations.py says wha
 
 import ast
 from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import handover, options
+from . import handover, native, options
 from .options import UNIONS, Cache, Call, Frozen, Norm, Options, Tensors, in_places_of, present
 
 library = torch.library.Library("fused_rope", "DEF")
@@ -63,31 +62,18 @@ class Operator:
             values += [values[i], None] if is_number else [neutral, values[i]]
         return [values[i] for i in self._order]
 
-    def unpacker(self, names: Sequence[str]) -> Callable[..., list[Any]]:
+    def unpacker(self, names: tuple[str, ...]) -> Callable[..., list[Any]]:
         """A quick function from `args` in this order, and `kwargs`, to a Call's plain tuples."""
-        at = {name: i for i, name in enumerate(names)}
-        # For each number of positional arguments, the defaults of the others.
-        rest = [{n: self._defaults.get(n) for n in names[i:]} for i in range(len(names) + 1)]
-        unions = [[at[name] for name in (f, *UNIONS[f])] for f in UNIONS if f in at]
 
-        def getter(group: Any) -> Callable[[list[Any]], Any]:
-            if isinstance(group, str):
-                return lambda values: tuple(values[at[group]])
-            get = itemgetter(*map(at.get, group))  # for one index, it gives no tuple
-            return get if len(group) > 1 else lambda values: (get(values),)
+        def places(field: str) -> tuple[int, int]:
+            number, tensor = UNIONS.get(field, (field, field))
+            return names.index(tensor), names.index(number)
 
-        getters = [(i, getter(group)) for i, group in enumerate(self.groups) if group]
-
-        def unpack(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-            values = [*args, *(rest[len(args)] | kwargs).values()]
-            for field, number, tensor in unions:
-                values[field] = values[number if values[tensor] is None else tensor]
-            records = [None] * len(Call._fields)
-            for i, get in getters:
-                records[i] = get(values)
-            return records
-
-        return unpack
+        records = [
+            names.index(group) if isinstance(group, str) else group and [*map(places, group)]
+            for group in self.groups
+        ]
+        return native.kernels.unpacker(names, tuple(map(self._defaults.get, names)), records)
 
     def as_call(self, records: list[Any]) -> Call:
         pairs = zip(self._kinds, records, strict=True)

@@ -55,3 +55,10 @@ def test_an_operator_can_gain_options(monkeypatch):
     for call in wanted:
         grown(call)
     assert seen == [wanted[0], *wanted]
+
+
+def test_an_operator_refuses_arguments_that_it_does_not_have():
+    arguments = ops.ROPE.arguments(Call((torch.ones(1, 2, 1, 4),), Options(base=2.0)))
+    for args, kwargs in [([False], {}), ([], {"transpose": True}), ([], {"scale": 2.0})]:
+        with pytest.raises(TypeError, match="its schema does not have"):
+            torch.ops.fused_rope.rope.default(*arguments, *args, **kwargs)
