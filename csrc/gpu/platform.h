@@ -185,11 +185,11 @@ ROPE_DEVICE void round_to_float8(const float (&values)[2 * N], Storage storage,
 }
 
 // With programmatic dependent launch, a kernel may start before the one ahead of it in the stream
-// has ended. It must come here before it touches memory. It lets the next one start early too.
-// After an ordinary launch there is nothing to wait for.
+// has ended. It must come here before it touches memory. After an ordinary launch there is nothing
+// to wait for.
 ROPE_DEVICE void wait_for_previous_kernel() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
