@@ -58,6 +58,9 @@ def define(operator: Operator) -> None:
     unpack, writes_a_list = operator.unpacker(names), names[0] in operator.groups
 
     def records(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        if len(args) < 2:  # torch's functionalization passes every argument by name
+            kwargs = dict(kwargs)
+            args += tuple(map(kwargs.pop, ("bases", "places")[len(args) :]))
         views = _views(*args[:2]) if args[1] else args[0]
         return unpack(((views,) if writes_a_list else tuple(views)) + args[2:], kwargs)
 

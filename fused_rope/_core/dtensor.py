@@ -11,8 +11,9 @@ from .options import Norm, Options, Tensors, batch_and_tokens, in_places_of, pre
 
 
 def any_distributed(*tensors: Tensor) -> bool:
-    # Importing DTensor is slow, and some builds of torch cannot.
-    return any(hasattr(type(tensor), "device_mesh") for tensor in tensors)
+    # Importing DTensor is slow, and some builds of torch cannot. The test of the type spares
+    # compiled code a guard on the attribute of each plain tensor.
+    return any(type(t) is not Tensor and hasattr(t, "device_mesh") for t in tensors)
 
 
 def on_shards(

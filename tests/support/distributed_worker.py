@@ -70,8 +70,8 @@ def sharded_tensors(mesh):
 
 def other_entry_points(mesh):
     q, source = torch.randn(2, 5, 4, 8), tables(1, 5, 1, 8)
-    compiled = torch.compile(
-        lambda x: FUSED.rope(x, base=100.0), backend="aot_eager", fullgraph=True
+    compiled = torch.compile(  # on a DTensor that is made inside the graph, as a projection's is
+        lambda x: FUSED.rope(x * 2, base=100.0), backend="aot_eager", fullgraph=True
     )
     functions = [
         compiled,
