@@ -121,7 +121,7 @@ def _local_part(tensor: Any, axes: list[str], x: Any, layout: list[str]) -> Tens
         name = "" if placement.is_replicate() else layout[placement.dim]
         axis = axes.index(name) if name in axes[: tensor.dim()] else -1
         if axis >= 0 and tensor.shape[axis] == x.shape[placement.dim]:
-            if type(placement) is not Shard:
+            if not isinstance(placement, Shard):
                 raise ValueError(f"the placement {placement} is not supported here; expected Shard")
             placements.append(Shard(axis))
             grad_placements.append(Shard(axis))
