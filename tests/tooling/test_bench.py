@@ -175,7 +175,7 @@ def test_the_command_writes_json_and_plots(tmp_path, capsys):
     assert bench.main([*filters, "--device", "cpu", "--rounds", "3", "--out", str(tmp_path)]) == 0
     content = json.loads((tmp_path / "bench-cpu.json").read_text())
     assert len(content["results"]) == 4 and len(content["targets"]) == 4
-    assert {path.name for path in tmp_path.glob("*.png")} == {"bench-cpu.png", "headline-cpu.png"}
+    assert all((tmp_path / f"{name}-cpu.png").stat().st_size for name in ("bench", "headline"))
     assert "of 4 targets met" in capsys.readouterr().out
 
 
